@@ -73,7 +73,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (BYTES_OF_MEMORY, BYTES_OF_MEMORY))
     signal.signal(signal.SIGPROF, too_slow)
     names = options.names or known
-    sys.exit(any([fuzz(name, known[name], options.seconds, Random(options.seed), options.out) for name in names]))
+    faults = sum(fuzz(name, known[name], options.seconds, Random(options.seed), options.out) for name in names)
+    sys.exit(faults > 0)
 
 
 main()

@@ -57,12 +57,12 @@ def refusal(target: Target, data: bytes, folder: Path) -> str | None:
     try:
         target.read(data, folder)
     except SpecError as error:
-        faults = error.diagnostics
-        assert faults
-        assert all(fault.path and fault.message for fault in faults), f"no place: {error}"
-        return "\n".join(fault.render() for fault in faults)
+        message = str(error)
+        located = error.diagnostics and all(fault.path and fault.message for fault in error.diagnostics)
     except RunnerError as error:
         message = str(error)
-        assert folder.name in message, f"no file is named: {message}"
-        return message
-    return None
+        located = folder.name in message
+    else:
+        return None
+    assert located, f"no file is named: {message}"
+    return message

@@ -88,6 +88,13 @@ def saved_spec(file: ModelFile, path: Path, options: Options, overrides: Sequenc
     return specs.loads(file.spec, overrides, options.operators, source=f"{path}/spec")
 
 
+def saved_encoders(file: ModelFile, path: Path, spec: Spec) -> data.Encoders:
+    try:
+        return data.Encoders.restore(spec, file.inputs)
+    except RunnerError as error:
+        raise RunnerError(f"cannot use {path}: {error}") from error
+
+
 def check_operators(file: ModelFile, path: Path, spec: Spec) -> None:
     """A plugin may take the name of a built-in, so a spec alone does not say which of the two a model learned with."""
     if missing := [name for name in file.operators if name not in spec.plugins]:
@@ -104,7 +111,7 @@ def rebuild(file: ModelFile, path: Path, options: Options) -> Session:
     """The model that a file describes, but with its initial values."""
     spec = saved_spec(file, path, options, options.overrides)
     check_operators(file, path, spec)
-    return Session.build(spec, data.Encoders.restore(spec, file.inputs), options)
+    return Session.build(spec, saved_encoders(file, path, spec), options)
 
 
 def load_model(model: Path, options: Options, last: bool = False) -> Session:

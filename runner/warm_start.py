@@ -19,7 +19,7 @@ from runner.files.exchange import name_parts
 from runner.files.model import ModelFile
 from runner.files.names import variables
 from runner.options import Options
-from runner.session import Session, locate, saved_spec
+from runner.session import Session, locate, saved_encoders, saved_spec
 from runner.token_axes import TokenAxes, owners, token_axes
 from runner.word_vectors import fill_from_vectors
 from specs import SpecError
@@ -50,7 +50,7 @@ def _open(path: Path, options: Options) -> _Source:
         return _Source(path, foreign)
     file, axes = ModelFile.read(path), None
     spec = saved_spec(file, path, options)
-    encoders = data.Encoders.restore(spec, file.inputs)
+    encoders = saved_encoders(file, path, spec)
     with suppress(SpecError):  # it may call a plugin that this spec has no use for
         axes = token_axes(spec)
     arrays = {name: Stored(values.shape, partial(np.asarray, values)) for name, values in file.weights.items()}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,7 @@ class Dataset:
     encoders: Encoders
     splits: dict[str, Split]
     warnings: list[Diagnostic]
+    sources: dict[str, list[Any]] = dataclasses.field(default_factory=dict)  # what each split was read from
 
     def fingerprint(self) -> dict[str, str]:
         return {name: split.fingerprint() for name, split in self.splits.items()}
@@ -149,6 +151,7 @@ def _add(dataset: Dataset, reading: Reading, parts: Division | str, wanted: Cont
     for name in (name for name in names if name in wanted):
         (columns, *of_teachers), count, warnings = saved[name]
         dataset.warnings.extend(reading.unpacked(warnings))
+        dataset.sources[name] = reading.as_stored(saved["pictures"])
         dataset.splits[name] = split = _split(spec, name, columns, count)
         for teacher, own in zip(teachers, of_teachers, strict=True):
             teacher.teach(encoders, split, own, count)
@@ -183,7 +186,7 @@ def load(spec: Spec, encoders: Encoders | None = None, splits: Sequence[str] | N
     for name in [name for name in wanted if name not in dataset.splits]:
         _add(dataset, Reading(dataset.encoders, formats.split_source(spec, name), request), name, wanted)
     splits_in_order = {name: dataset.splits[name] for name in wanted}
-    return Dataset(dataset.encoders, splits_in_order, list(dict.fromkeys(dataset.warnings)))
+    return replace(dataset, splits=splits_in_order, warnings=list(dict.fromkeys(dataset.warnings)))
 
 
 def load_files(spec: Spec, encoders: Encoders, paths: Sequence[Path]) -> Dataset:

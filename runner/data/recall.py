@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -116,9 +116,22 @@ class Reading:
         return os.path.abspath(file.path or ""), None if is_listed else file.digest()
 
     @cached_property
+    def _identities(self) -> list[Any]:
+        return list(map(self._identity, self._source.files))
+
+    def as_stored(self, pictures: Iterable[Sequence[str]]) -> list[Any]:
+        """The digest of each file or the listing of each folder, then the digests of the pictures that were read.
+
+        Checkpoints keep a hash of this, so it must never change, or depend on where the files lie.
+        """
+        pairs = zip(self._identities, self._listings, strict=True)
+        files = [one if isinstance(one, str) else one[1] or sorted(listing) for one, listing in pairs]
+        return [*files, *(digest for _, digest in sorted({(Path(path).parts, digest) for path, digest in pictures}))]
+
+    @cached_property
     def _key(self) -> str:
         teachers = [(one.inputs, one.counterparts, one.shared_axes) for one in self._encoders.teachers.present]
-        files = [self._source.manner, self._listings, list(map(self._identity, self._source.files))]
+        files = [self._source.manner, self._listings, self._identities]
         return _digest(_settings(self._spec), self._encoders.teachers.state(), teachers, self._request.fields, files)
 
     def _spec_places(self) -> Iterator[Sequence[str | int]]:

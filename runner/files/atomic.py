@@ -1,7 +1,9 @@
 """Writing a file so that a reader, or a crash, finds either the old contents or the new."""
 
+import errno
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +12,8 @@ from typing import BinaryIO
 from runner.errors import RunnerError
 
 PARTIAL = ".partial"  # ends the name of a file that is still being written
+# Windows cannot replace a file that another process has open, such as a reader or a virus scanner.
+_READER_SECONDS = 60.0 if os.name == "nt" else 0.0
 
 
 @contextmanager
@@ -35,8 +39,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             with partial.open("xb") as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
+                sync(file.fileno())
+            _rename(partial, target)
         finally:
             with suppress(OSError):
                 partial.unlink()
@@ -46,6 +50,26 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def sync(descriptor: int) -> None:
+    """Wait until the disk has a file's contents, on a file system that can say so."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP):
+            raise
+
+
+def _rename(partial: Path, target: Path) -> None:
+    deadline = time.monotonic() + _READER_SECONDS
+    while True:
+        try:
+            return os.replace(partial, target)
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.05)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from engine import sizes
+from engine.errors import EngineError
 from engine.ops import random
 from engine.parameters import Collection
 from engine.tensor import Array
@@ -17,6 +18,8 @@ from runner.files.hdf5 import Value
 from runner.files.names import variables
 
 T = TypeVar("T")
+
+_MOST_STEPS = 2**31 - 1  # a graph is fed them as int32
 
 
 def nested(group: str, contents: Mapping[str, T]) -> dict[str, T]:
@@ -43,9 +46,22 @@ class Position(NamedTuple):
         return {random.STEP: self.step, random.EPOCH: self.epoch}
 
 
+def saved(state: Mapping[str, Array], key: str, *shape: int | None) -> Array:
+    """An array of a checkpoint, which must have this shape; None stands for any size."""
+    if (value := state.get(key)) is not None and value.ndim == len(shape):
+        pairs = zip(shape, value.shape, strict=True)
+        if all(size in (None, found) for size, found in pairs):
+            return value
+    raise EngineError(f"{key} is absent or misshapen")
+
+
+def is_count(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and not value.shape and value.dtype.kind in "iu" and int(value) >= 0
+
+
 def _count(contents: Mapping[str, Value], name: str, path: Path) -> int:
     value = np.asarray(contents.get(name, 0))
-    if value.shape or value.dtype.kind not in "iu" or value < 0:
+    if not is_count(value) or int(value) > _MOST_STEPS:
         raise RunnerError(f"{path} is damaged: /{name} is no count")
     return int(value)
 

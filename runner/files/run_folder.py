@@ -2,12 +2,11 @@
 
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import filelock
 
@@ -146,40 +145,3 @@ def to_json(value: Any, indent: int | None = None) -> str:
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     return json.dumps(finite(value), indent=indent, allow_nan=False)
-
-
-class MetricsLog:
-    """metrics.jsonl. A checkpoint records its length, and a resumed run cuts off what was written after that."""
-
-    def __init__(self, path: Path, length: int) -> None:
-        self.path = path
-        with writing(path):
-            self._file: BinaryIO = path.open("a+b", buffering=0)
-            self._file.seek(0)
-            self.length = self._file.read(length).rfind(b"\n") + 1
-            self._file.truncate(self.length)
-
-    def write(self, record: Mapping[str, Any]) -> None:
-        line = to_json(record).encode() + b"\n"
-        with writing(self.path):
-            while line:  # a short write comes before the error of a full disk
-                written = self._file.write(line)
-                line, self.length = line[written:], self.length + written
-
-    def sync(self) -> None:
-        with writing(self.path):
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class NoLog(MetricsLog):
-    def __init__(self) -> None:
-        self.length = 0
-
-    def write(self, record: Mapping[str, Any]) -> None:
-        pass
-
-    def close(self) -> None:
-        pass

@@ -147,11 +147,11 @@ class Ledger:
         self._beats, self._beat_time = 0, 0.0
         self._heard: dict[str, tuple[Any, float]] = {}  # each worker's last beat, and when it was first seen here
 
-    def definition(self, own: Mapping[str, str]) -> Mapping[str, str]:
+    def definition(self, own: Mapping[str, Any]) -> Mapping[str, Any]:
         """What the sweep was begun with, which is `own` if nothing has been claimed yet."""
         if not self.read().count:
             self._study.set_user_attr("definition", dict(own))
-        found: Mapping[str, str] = self._study.user_attrs.get("definition", {})
+        found: Mapping[str, Any] = self._study.user_attrs.get("definition", {})
         return found
 
     def read(self) -> Records:

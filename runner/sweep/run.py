@@ -1,6 +1,6 @@
 """Setting a sweep up, or joining it, and summing it up."""
 
-import re
+import json
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ from runner.sweep import ledger as ledgers
 from runner.sweep.jobs import Equipment, Job
 from runner.sweep.search import Search, mean_value
 from runner.sweep.worker import Agenda, Worker, describe_point
+from runner.training import changes
+from runner.training.changes import Fingerprint
 from runner.training.watcher import Watcher
 from specs import Spec, merge
 from specs.diagnostics import Faults
@@ -30,8 +32,8 @@ from specs.sweep import SweepSettings
 from specs.training import Goal
 from specs.trials import check_sweep, trial_spec
 
-# What workers may differ in. The splits may lie elsewhere, since their contents are compared instead.
-_FREE = re.compile(r"name|train\.checkpoint_every|data\.(train|valid|test)(\..*)?")
+_FREE = r"name|train\.checkpoint_every"  # what workers may differ in
+_VERSION = 1  # of what the storage holds
 
 
 @dataclass(frozen=True)
@@ -90,23 +92,29 @@ def _settings(spec: Spec, options: Options) -> SweepSettings:
     return spec.sweep
 
 
-def _definition(spec: Spec, sweep: SweepSettings, first: Spec) -> dict[str, str]:
+def _definition(spec: Spec, sweep: SweepSettings, first: Spec) -> dict[str, Any]:
     """What every run of the sweep must agree in. Reading the data here shows its faults once, and fills the cache."""
     dataset = data.load(first)
     warn(dataset.warnings)
-    found = {key: repr(value) for key, value in spec.flat().items() if not _FREE.fullmatch(key)}
-    found |= {f"data.{split}": f"examples with hash {digest[:12]}" for split, digest in dataset.fingerprint().items()}
-    found |= {"sweep.method": sweep.method, "sweep.space": ", ".join(sweep.space)}
-    return found | {f"sweep.space.{key}": str(one.range or one.landmarks) for key, one in sweep.space.items()}
+    search: dict[str, Any] = {"sweep.method": sweep.method, "sweep.space": ", ".join(sweep.space)}
+    for key, one in sweep.space.items():
+        ends = one.range and {"low": one.range.low, "high": one.range.high, "log": one.range.log}
+        search[f"sweep.space.{key}"] = json.dumps(ends or one.landmarks, ensure_ascii=False)
+    return {"version": _VERSION, "spec": spec.text, "search": search, "data": Fingerprint.of(dataset)._asdict()}
 
 
-def _check_same(before: Mapping[str, str], now: Mapping[str, str], where: str, remedy: str) -> None:
-    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
-    if lines := [f"{key}: was {before.get(key, 'absent')}, is {now.get(key, 'absent')}" for key in changed[:20]]:
+def _check_same(before: Mapping[str, Any], now: Mapping[str, Any], options: Options, where: str, remedy: str) -> None:
+    def settings(definition: Mapping[str, Any]) -> dict[str, Any]:
+        spec = specs.loads(definition["spec"], (), options.operators, source=f"the spec in {where}")
+        return changes.settings(spec, _FREE) | dict(definition["search"])
+
+    if before.get("version") != _VERSION:
         raise RunnerError(
-            "\n  ".join([f"{where} holds a sweep that was begun with other settings", *lines])
-            + f"\nundo the change, or start a new sweep with {remedy}"
+            f"{where} was begun by another program, or by a newer Gradspec; upgrade, or start a new sweep with {remedy}"
         )
+    found = changes.in_settings(settings(before), settings(now))
+    found += changes.in_data(Fingerprint(**before["data"]), Fingerprint(**now["data"]))
+    changes.refuse(f"{where} holds a sweep that was begun with other settings", found, f"a new sweep with {remedy}")
 
 
 def _equipment(options: Options, jobs: int, tensorboard: bool) -> list[Equipment]:
@@ -135,7 +143,7 @@ def sweep(
     folder, search = out or RUNS / spec.name / SWEEP, Search(settings, goal, spec.train.seed)
     with ledgers.opened(folder, storage, spec.name, goal) as ledger, ExitStack() as stack:
         where = (f"the study `{spec.name}`", "--set name=NAME") if storage else (str(folder), "--out DIR")
-        _check_same(ledger.definition(definition), definition, *where)
+        _check_same(ledger.definition(definition), definition, options, *where)
         agenda = Agenda(settings, seeds, ledger, search, retry)
         equipment = _equipment(options, min(jobs, settings.trial_count * len(seeds)), tensorboard)
         say(

@@ -6,7 +6,6 @@ puts those two files back as they were when it was written, and then does the sa
 
 import re
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,53 +13,47 @@ from typing import Any
 import numpy as np
 
 from engine.errors import EngineError
-from engine.optim.step import Step
 from engine.team import Team
 from runner.console import say
 from runner.errors import Diverged, RunnerError
 from runner.files import atomic
 from runner.files.hdf5 import Value
-from runner.files.model import ModelFile, arrays, assign, nested, within
-from runner.files.run_folder import MetricsLog, NoLog, RunFolder
+from runner.files.metrics_log import MetricsLog, NoLog, kept_length
+from runner.files.model import ModelFile, arrays, assign, is_count, nested, saved, within
+from runner.files.run_folder import RunFolder
 from runner.session import Session
-from runner.training.history import History, saved
+from runner.training import changes
+from runner.training.changes import Fingerprint
+from runner.training.history import History
 from runner.training.learner import Learner
 from specs import Spec
 
-# What a resumed run may change. The splits may move, since their contents are compared instead.
-_FREE = re.compile(r"name|load|train\.(epochs|steps|patience|checkpoint_every)|data\.(train|valid|test)([.\[].*)?")
+_FREE = r"name|load|train\.(epochs|steps|patience|checkpoint_every)"  # what a resumed run may change
+_COUNTS = re.compile(r"log_length|optimizer/(steps|counts/.*)|history/(best/step|\w+/examples)")
 
 
 def _binding(spec: Spec) -> dict[str, Any]:
     """The settings that a run is bound to, with the vars that they use."""
-    flat = {key: value for key, value in spec.flat().items() if not _FREE.fullmatch(key)}
-    variables = {key: re.split(r"[.\[]", key)[1] for key in flat if key.startswith("vars.")}
-    found: dict[str, Any] = {}
-    fresh = {key: value for key, value in flat.items() if key not in variables}
-    while fresh:
-        found |= fresh
-        words = set(re.findall(r"\w+", " ".join(map(str, fresh.values()))))
-        fresh = {key: flat[key] for key, name in variables.items() if name in words and key not in found}
-    return found
+    return changes.without_unused_vars(changes.settings(spec, _FREE))
 
 
-def _refuse(path: Path, what: str, differences: list[str]) -> None:
-    if differences:
-        shown = differences[:20] + ["…"] * (len(differences) > 20)
-        raise RunnerError(
-            "\n  ".join([f"cannot resume {path.parent}: {what} has changed since the run began", *shown])
-            + "\nundo the change, or start a new run without --resume"
-        )
+def _refuse(path: Path, what: str, found: list[str]) -> None:
+    problem = f"cannot resume {path.parent}: {what} has changed since the run began"
+    changes.refuse(problem, found, "a new run without --resume")
 
 
 def check_same_spec(path: Path, before: Spec, now: Spec) -> None:
-    old, new = _binding(before), _binding(now)
-    changed = [key for key in old | new if key not in old or key not in new or repr(old[key]) != repr(new[key])]
-    _refuse(path, "the spec", [f"{key}: was {old.get(key, 'absent')}, is {new.get(key, 'absent')}" for key in changed])
+    _refuse(path, "the spec", changes.in_settings(_binding(before), _binding(now)))
 
 
-def check_same_job(team: Team, spec: Spec, fingerprint: Mapping[str, str]) -> None:
-    jobs = team.gather({"spec": repr((_binding(spec), spec.train)), "data": fingerprint})
+def check_same_data(path: Path, checkpoint: ModelFile, now: Fingerprint) -> None:
+    groups = (within(f"data/{kind}", checkpoint.training) for kind in Fingerprint._fields)
+    before = Fingerprint(*({split: str(digest) for split, digest in group.items()} for group in groups))
+    _refuse(path, "the data", changes.in_data(before, now))
+
+
+def check_same_job(team: Team, spec: Spec, fingerprint: Fingerprint) -> None:
+    jobs = team.gather({"spec": repr((_binding(spec), spec.train)), "data": fingerprint.examples})
     for rank, job in enumerate(jobs):
         if different := [what for what in job if job[what] != jobs[0][what]]:
             raise RunnerError(
@@ -68,19 +61,19 @@ def check_same_job(team: Team, spec: Spec, fingerprint: Mapping[str, str]) -> No
             )
 
 
-def check_same_data(path: Path, checkpoint: ModelFile, fingerprint: Mapping[str, str]) -> None:
-    old = within("data", checkpoint.training)
-    changed = [split for split in {**old, **fingerprint} if str(old.get(split)) != str(fingerprint.get(split))]
-    how = {(True, True): "holds other examples", (True, False): "is gone", (False, True): "is new"}
-    _refuse(path, "the data", [f"data.{split} {how[split in old, split in fingerprint]}" for split in changed])
-
-
-def restore(path: Path, checkpoint: ModelFile, step: Step, history: History) -> int:
+def restore(path: Path, checkpoint: ModelFile, learner: Learner, history: History) -> int:
     """Take up a checkpoint, and give the length that the log had when it was written."""
-    state = arrays(checkpoint.training)
+    state, step = arrays(checkpoint.training), learner.step
     assign(step.trace.collection, checkpoint.weights | within("unaveraged", state), path)
     try:
-        step.restore(within("optimizer", state))
+        for key in filter(_COUNTS.fullmatch, checkpoint.training):
+            if not is_count(checkpoint.training[key]):
+                raise EngineError(f"{key} is no count")
+        if saved(state, "optimizer/steps") != checkpoint.position.step:
+            raise EngineError("optimizer/steps is not the step of its weights")
+        learner.restore(within("optimizer", state))
+        for name, average in step.averages().items():
+            saved(state, f"unaveraged/{name}", *average.shape)
         if not history.restore(within("history", state), step.steps, checkpoint.weights):
             say(
                 f"note: {path} comes from a version of Gradspec that builds the metrics differently, "
@@ -100,13 +93,14 @@ class Saver:
         session: Session,
         learner: Learner,
         history: History,
-        fingerprint: Mapping[str, str],
+        fingerprint: Fingerprint,
         log_length: int,
     ) -> None:
         self.folder, self._session, self._step, self._history = folder, session, learner.step, history
         self._position, self._fingerprint = learner.position, fingerprint
         self._best_step: int | None = -1  # that best.h5 is known to hold
         self.best_time = -float("inf")
+        log_length = kept_length(folder.metrics, log_length)
         # A checkpoint comes first of all. It also shows that the disk has room, before any time is spent.
         self._write_last(log_length)
         atomic.write_text(folder.spec, session.spec.text)
@@ -129,7 +123,8 @@ class Saver:
             **nested("unaveraged", {name: collection[name].values for name in self._step.averages()}),
             **nested("optimizer", self._step.state()),
             **nested("history", self._history.state(self._step.steps)),
-            **nested("data", self._fingerprint),
+            **nested("data/examples", self._fingerprint.examples),
+            **nested("data/sources", self._fingerprint.sources),
             "log_length": np.asarray(log_length),
         }
         replace(self._file(), training=training).write(self.folder.last)
@@ -142,7 +137,7 @@ class Saver:
 
     def best(self) -> None:
         """Bring best.h5 up to date. With nothing to validate on, the best weights are the latest."""
-        best, validates = self._history.best, "valid" in self._fingerprint
+        best, validates = self._history.best, "valid" in self._fingerprint.examples
         step = best.step if best else None if validates else self._step.steps
         if step == self._best_step:
             return

@@ -8,25 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine import graph as graphs
-from engine.errors import EngineError
 from engine.ops.leaves import Constant, Input
 from engine.optim.step import StepResult
 from engine.pooled import Pool
 from engine.tensor import Array, Tensor
 from runner.data import Batch
 from runner.evaluate import Figures, figures
-from runner.files.model import nested, within
+from runner.files.model import nested, saved, within
 from runner.session import Session
 from specs.model import Graph
-
-
-def saved(state: Mapping[str, Array], key: str, *shape: int | None) -> Array:
-    """An array of a checkpoint, which must have this shape; None stands for any size."""
-    if (value := state.get(key)) is not None and value.ndim == len(shape):
-        pairs = zip(shape, value.shape, strict=True)
-        if all(size in (None, found) for size, found in pairs):
-            return value
-    raise EngineError(f"{key} is absent or misshapen")
 
 
 def _digest(statistics: Sequence[Tensor]) -> Array:

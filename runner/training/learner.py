@@ -1,15 +1,16 @@
 """The updates of a run: which batches each takes, at what rate, and the engine's step that applies them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
+from engine import sizes
 from engine.backends.base import Backend
 from engine.optim.schedules import Progress
 from engine.optim.step import Step, StepResult
 from engine.team import ALONE, Team
-from engine.tensor import Tensor
+from engine.tensor import Array, Tensor
 from runner.data import Batch, Dataset
-from runner.files.model import Position
+from runner.files.model import Position, saved
 from runner.session import Session
 from specs import Model, Spec
 
@@ -42,6 +43,15 @@ class Learner:
 
     def position(self, steps: int) -> Position:
         return Position(steps, steps // self.steps_per_epoch)
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        """Take up the step's `state`. What is carried matters only if the next batch goes on from the last."""
+        self.step.restore(state)
+        start = self.step.steps % self.steps_per_epoch * self._accumulate
+        if start and (batch := next(self._batches.epoch(self.epoch, start))).continues:
+            for key, value in self.step.trace.carried.items():
+                shape = [x if isinstance(x, int) else batch.examples if x == sizes.BATCH else None for x in value.shape]
+                self.step.carried[key] = saved(state, f"carried/{key}", *shape).astype(value.dtype)
 
     def remaining(self) -> Iterator[list[Batch]]:
         """The batches of each update that is still to come. An epoch's last update may have fewer."""

@@ -19,8 +19,9 @@ from runner.files.names import check_names, variables
 from runner.files.run_folder import RunFolder
 from runner.generate import LanguageModel
 from runner.options import Options
-from runner.session import Session, check_operators, saved_spec
+from runner.session import Session, check_operators, saved_encoders, saved_spec
 from runner.training import checkpoint, provenance
+from runner.training.changes import Fingerprint
 from runner.training.history import History
 from runner.training.learner import Learner
 from runner.training.loop import Loop
@@ -65,8 +66,8 @@ class _Setup:
                 raise RunnerError(f"cannot resume from {last}: it is a model file, but not a checkpoint")
             checkpoint.check_same_spec(last, saved_spec(saved, last, options), spec)
             check_operators(saved, last, spec)
-        self.dataset = data.load(spec, data.Encoders.restore(spec, saved.inputs) if saved else None)
-        self.fingerprint = self.dataset.fingerprint()
+        self.dataset = data.load(spec, saved_encoders(saved, last, spec) if last and saved else None)
+        self.fingerprint = Fingerprint.of(self.dataset)
         if last and saved:
             checkpoint.check_same_data(last, saved, self.fingerprint)
         checkpoint.check_same_job(team, spec, self.fingerprint)
@@ -79,7 +80,7 @@ class _Setup:
         step = self.learner.step
         _check_trainable(spec, step)
         memory.require_training(step)
-        self.log_length = checkpoint.restore(last, saved, step, self.history) if last and saved else 0
+        self.log_length = checkpoint.restore(last, saved, self.learner, self.history) if last and saved else 0
         if step.steps > (total := self.learner.total_steps):
             raise RunnerError(f"cannot resume from {last}: it is at step {step.steps}, but the spec ends at {total}")
         if not saved:
@@ -109,10 +110,8 @@ def train(
         try:
             return _run(setup, folder, watcher if watcher and team.rank == 0 else Watcher())
         except (EngineError, RunnerError, MemoryError):
-            if not (
-                resumes or setup.learner.step.steps or team.rank
-            ):  # refused at its very first step, so it is no run
-                folder.discard()
+            if not (resumes or setup.learner.step.steps or team.rank):
+                folder.discard()  # refused at its very first step, so it is no run
             raise
 
 
@@ -122,7 +121,7 @@ def _run(setup: _Setup, folder: RunFolder, watcher: Watcher) -> Outcome:
     saver: checkpoint.Saver = checkpoint.Follower(folder)
     if team.rank == 0:
         saver = checkpoint.Saver(folder, session, learner, history, setup.fingerprint, setup.log_length)
-        provenance.record(folder, session, setup.fingerprint, step.steps)
+        provenance.record(folder, session, setup.fingerprint.examples, step.steps)
     say(
         f"Training {session.spec.name} into {folder.path}: {setup.parameters:,} parameters, "
         f"{learner.total_steps:,} steps on {session.backend.name}"

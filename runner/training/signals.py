@@ -11,7 +11,9 @@ def deferred_signals() -> Iterator[list[int]]:
     """A list that gains the number of the first signal. A second one is handled as it was before."""
     caught: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+    # None is the handler of a program that embeds Python, which could not be put back.
+    previous = {number: handler for number, handler in handlers.items() if handler is not None}
 
     def restore() -> None:
         for number, handler in previous.items():

@@ -1,0 +1,97 @@
+"""What has changed since a run or a sweep began. Where its files lie, and which version began it, is no change."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from runner.console import say
+from runner.data import Dataset
+from runner.errors import RunnerError
+from specs import Spec
+
+_MOST_SHOWN = 20
+_SPLITS = re.compile(r"data\.(train|valid|test)(\..*)?")  # whose contents are compared instead
+# The folders of an absolute path, on any system, that is a whole value or is quoted in an expression.
+_FOLDERS = re.compile(r'(^|(?<=[\s(=,]"))([A-Za-z]:)?[/\\][^"]*[/\\](?=[^"/\\]+("|$))')
+_QUOTED = re.compile(r'^…/.*|"…/[^"]*"')
+
+
+def _by_name(value: Any) -> Any:
+    """The value with each file in it known by its name alone."""
+    if isinstance(value, list):
+        return list(map(_by_name, value))
+    if isinstance(value, dict):
+        return {key: _by_name(one) for key, one in value.items()}
+    return _FOLDERS.sub("…/", value) if isinstance(value, str) else value
+
+
+def settings(spec: Spec, free: str) -> dict[str, Any]:
+    """A spec's values by `--set` key, without the splits and the keys that match `free`.
+
+    Give it a saved spec as this version has loaded it, so that both sides have the defaults of any newer settings.
+    """
+    flat = spec.flat()
+    return {key: _by_name(flat[key]) for key in flat if not _SPLITS.fullmatch(key) and not re.fullmatch(free, key)}
+
+
+def without_unused_vars(flat: Mapping[str, Any]) -> dict[str, Any]:
+    variables = {key: key.split(".")[1] for key in flat if key.startswith("vars.")}
+    found: dict[str, Any] = {}
+    fresh = {key: value for key, value in flat.items() if key not in variables}
+    while fresh:
+        found |= fresh
+        words = {word for value in fresh.values() for word in re.findall(r"\w+", _QUOTED.sub("", str(value)))}
+        fresh = {key: flat[key] for key, name in variables.items() if name in words and key not in found}
+    return found
+
+
+def in_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    changed = [key for key in {**old, **new} if key not in old or key not in new or repr(old[key]) != repr(new[key])]
+    return [f"{key}: was {old.get(key, 'absent')}, is {new.get(key, 'absent')}" for key in changed]
+
+
+class Fingerprint(NamedTuple):
+    """Two digests of each split. The data is the same if either is.
+
+    `examples` outlasts saving a file in another way. `sources` outlasts a version or a library that encodes otherwise,
+    so how it is computed is part of the file format.
+    """
+
+    examples: Mapping[str, str]
+    sources: Mapping[str, str]
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "Fingerprint":
+        splits, sources = dataset.encoders.spec.data.splits, {}
+        for name, split in splits.items():
+            is_divided = name == "train" or split.fraction
+            own = splits["train"] if is_divided else split
+            fractions = {other: one.fraction for other, one in splits.items() if one.fraction and is_divided}
+            text = json.dumps([dataset.sources[name], list(own.fields), own.rows, fractions], sort_keys=True)
+            sources[name] = hashlib.sha256(text.encode()).hexdigest()
+        return cls(dataset.fingerprint(), sources)
+
+
+def in_data(old: Fingerprint, new: Fingerprint) -> list[str]:
+    found = []
+    for split in {**old.examples, **new.examples}:
+        if split not in old.examples or split not in new.examples:
+            found.append(f"data.{split} is {'gone' if split in old.examples else 'new'}")
+        elif old.examples[split] == new.examples[split]:
+            continue
+        elif old.sources.get(split) == new.sources[split]:
+            say(
+                f"note: data.{split} is unchanged, but this version of Gradspec or of a library "
+                "makes other examples of it, so the figures will differ from those of an unbroken run"
+            )
+        else:
+            found.append(f"data.{split} holds other examples")
+    return found
+
+
+def refuse(what: str, changes: Sequence[str], remedy: str) -> None:
+    if changes:
+        shown = [*changes[:_MOST_SHOWN], *["…"] * (len(changes) > _MOST_SHOWN)]
+        raise RunnerError("\n  ".join([what, *shown]) + f"\nundo the change, or start {remedy}")

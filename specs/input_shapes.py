@@ -39,7 +39,7 @@ def _stored_shapes(
     elif data is not FAILED:
         for row in data.train.rows[:1]:
             return [np.array(row.get(settings.fields[0]), object).shape]
-        if data.format in ("csv", "lines", "images"):
+        if not data.has_arrays and data.format != "inline":
             return [()]
     return [[sizes.symbol(f"{name}.shape[{axis + 1}]", deferred=True) for axis in range(rank)] for rank in ranks]
 

@@ -103,7 +103,12 @@ class Split:
     fraction: float | None = None  # `valid` and `test`: this share of `train`
 
 
+FORMATS: dict[str, type["DataSettings"]] = {}
+
+
 class DataSettings(Section):
+    """A subclass that gives `format` a default is a format. Its reader is in `runner/data/formats/`."""
+
     format: str
     train: InstanceOf[Split]
     valid: InstanceOf[Split] | None = None
@@ -112,6 +117,12 @@ class DataSettings(Section):
     missing: tuple[str, ...] | None = None  # None: the format's own markers; an input's list wins over this one
 
     extensions: ClassVar[tuple[str, ...]] = ()  # of the files that have this format unless the spec names another
+    has_arrays: ClassVar[bool] = False  # a field may well hold many numbers, so only the data can tell its shape
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        if isinstance(name := cls.model_fields["format"].default, str):
+            FORMATS[name] = cls
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -141,6 +152,7 @@ class ArraysData(DataSettings):
     format: str = "arrays"
 
     extensions = (".npz", ".npy", ".h5", ".hdf5")
+    has_arrays = True
 
 
 class TableData(DataSettings):
@@ -177,12 +189,14 @@ class JsonlData(TableData):
     encoding: Encoding | None = None
 
     extensions = (".jsonl", ".ndjson")
+    has_arrays = True
 
 
 class ParquetData(TableData):
     format: str = "parquet"
 
     extensions = (".parquet", ".pq")
+    has_arrays = True
 
 
 class ImagesData(DataSettings):
@@ -212,6 +226,8 @@ class SentenceData(DataSettings):
 
     encoding: Encoding | None = None
 
+    has_arrays = True
+
 
 def _distinct_columns(names: tuple[str, ...]) -> tuple[str, ...]:
     for at, name in enumerate(names):
@@ -240,22 +256,6 @@ def is_conllu_field(name: str) -> bool:
     """A column, or one item of a column, as `feats.Case` or `misc.NER`."""
     return name in CONLLU_FIELDS or re.fullmatch(r"(feats|misc)\.[^\s=|]+", name) is not None
 
-
-FORMATS: Mapping[str, type[DataSettings]] = {
-    kind.model_fields["format"].default: kind
-    for kind in (
-        InlineData,
-        ArraysData,
-        CsvData,
-        JsonlData,
-        ParquetData,
-        LinesData,
-        TextData,
-        ImagesData,
-        ConllData,
-        ConlluData,
-    )
-}
 
 IDX_ENDING = r"[-._]idx(\d+-\w+)?$"  # such as train-images-idx3-ubyte
 

@@ -10,9 +10,10 @@ from runner.files import atomic
 from runner.starter.columns import inspect_table
 from runner.starter.table import table_spec
 from specs.diagnostics import suggest
-from specs.schema import format_of
+from specs.schema import FORMATS, TableData, format_of
 
 _TEMPLATES = Path(__file__).with_name("templates")
+_TABLES = [name for name, kind in FORMATS.items() if issubclass(kind, TableData) and kind.extensions]
 _FOR_FORMAT = {"text": "language-model", "conllu": "tagger", "images": "images"}
 TEMPLATES = ("table", "text", "language-model")  # those that bring data of their own
 _TAGS = ("upos", "xpos", "feats", "deprel")
@@ -27,10 +28,11 @@ def _from_data(data: Path, target: str | None, folder: Path) -> str:
         raise RunnerError(f"there is no file {data}")
     format = "images" if data.is_dir() else format_of(data)
     source = json.dumps(Path(os.path.relpath(data.resolve(), folder.resolve())).as_posix(), ensure_ascii=False)
-    if format in ("csv", "jsonl", "parquet"):
+    if format in _TABLES:
         return table_spec(source, inspect_table(data, format, target), target)
     if format not in _FOR_FORMAT or (format == "images" and not data.is_dir()):
-        known = ".csv, .tsv, .jsonl, .parquet, .txt or .conllu file, or a folder of images with one folder a class"
+        endings = ", ".join(FORMATS[name].extensions[0] for name in (*_TABLES, "text"))
+        known = f"{endings} or .conllu file, or a folder of images with one folder a class"
         raise RunnerError(f"cannot tell what {data} holds; init reads a {known}")
     if target and not (format == "conllu" and (target in _TAGS or target.startswith(("feats.", "misc.")))):
         allowed = f"one of {', '.join(_TAGS)}, feats.NAME or misc.NAME" if format == "conllu" else "none"

@@ -145,7 +145,7 @@ class FloatEncoder(_AsStored[FloatInput]):
         return InputFacts(shape=self._fixed_shape())
 
     def pretend(self) -> None:
-        if self.settings.shape is None and self.spec.data.format in ("arrays", "jsonl"):
+        if self.settings.shape is None and self.spec.data.has_arrays:
             message = f"only the data can tell the shape of `{self.name}`"
             raise self.spec.error(("inputs", self.name), message, "declare its `shape`; that of one number is []")
         super().pretend()

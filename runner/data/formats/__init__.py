@@ -1,37 +1,23 @@
-"""The readers of the data formats. A new format is a `Reader` and a row in `_READERS`."""
+"""The readers of the data formats. A format's is `READER` in the module of its name, called for each file.
+
+`inline` and `images` are not read file by file, and so are chosen here.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from runner.data.formats.arrays import ArraysReader
 from runner.data.formats.base import Reader, Records, Request
-from runner.data.formats.conll import ConllReader
-from runner.data.formats.conllu import ConlluReader
-from runner.data.formats.csv import CsvReader
 from runner.data.formats.folders import FoldersReader
-from runner.data.formats.jsonl import InlineReader, JsonlReader
-from runner.data.formats.lines import PatternReader
-from runner.data.formats.parquet import ParquetReader
-from runner.data.formats.text import TextReader
+from runner.data.formats.jsonl import InlineReader
 from runner.data.sources import File, extension, find
 from specs.diagnostics import Diagnostic, SpecError
 from specs.inputs import ImageInput
 from specs.schema import FORMATS, ArraysData, ConllData, ConlluData, DataSettings, Download, ImagesData, Split, TextData
 from specs.spec import Spec
-
-_READERS: dict[str, Callable[[File, Any, Request], Reader]] = {
-    "arrays": lambda file, _, request: ArraysReader({None: file}, request, file.error),
-    "conll": ConllReader,
-    "conllu": ConlluReader,
-    "csv": CsvReader,
-    "jsonl": JsonlReader,
-    "parquet": ParquetReader,
-    "lines": PatternReader,
-    "text": TextReader,
-}
 
 
 def _examples_of(reader: Reader, nothing: SpecError, warnings: list[Diagnostic]) -> Iterator[Records]:
@@ -45,7 +31,8 @@ def _examples_of(reader: Reader, nothing: SpecError, warnings: list[Diagnostic])
 
 
 def open_reader(file: File, data: DataSettings, request: Request) -> Reader:
-    return _READERS[data.format](file, data, request)
+    reader: Reader = import_module(f"{__name__}.{data.format}").READER(file, data, request)
+    return reader
 
 
 def _read(file: File, data: DataSettings, request: Request, warnings: list[Diagnostic]) -> Iterator[Records]:

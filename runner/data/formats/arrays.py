@@ -18,6 +18,7 @@ from engine.tensor import Array
 from runner.data.formats.base import RUN_BYTES, RUN_EXAMPLES, Reader, Records, Request, absent, key_for
 from runner.data.sources import UNREADABLE, Blame, File
 from specs.diagnostics import Diagnostic
+from specs.schema import ArraysData
 
 _MAX_EXPANSION = 10_000  # of a dataset over its stored size; gzip itself stops near 1,000
 # What zipfile, h5py and NumPy's header parser raise on bytes that they cannot make sense of
@@ -211,3 +212,10 @@ class ArraysReader(Reader):
 
     def mapping(self, original: Any) -> dict[str, Any]:
         return {name: array[original - self._first] for name, array in self.current.items()}
+
+
+def _of_one_file(file: File, data: ArraysData, request: Request) -> ArraysReader:
+    return ArraysReader({None: file}, request, file.error)
+
+
+READER = _of_one_file

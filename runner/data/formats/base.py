@@ -15,7 +15,9 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from engine.tensor import Array
+from runner.data.decoding import TextFile
 from runner.data.numerals import Numerals
+from runner.data.sources import File
 from specs.diagnostics import Diagnostic, SpecError, suggest
 
 Cells: TypeAlias = Sequence[Any] | Array  # one field of many examples: text, JSON values, or an array's rows
@@ -142,6 +144,30 @@ class Reader:
                 originals, rows, held = [], [], 0
         if rows:
             yield run()
+
+
+class LineReader(Reader):
+    """Any format that is text. An original is a line's number and text."""
+
+    def __init__(self, file: File, encoding: str | None, request: Request) -> None:
+        super().__init__(request)
+        self.file, self.folder = file, file.folder
+        self.text = TextFile(file, encoding, self.warnings)
+        self.encoding = self.text.encoding
+
+    def _examples(self) -> Iterator[tuple[Any, Sequence[Any], int]]:
+        """Each example's original, requested values, and size in the file."""
+        raise NotImplementedError
+
+    def runs(self) -> Iterator[Records]:
+        return self._in_runs(self._examples())
+
+    def locate(self, original: Any, field: str) -> Diagnostic:
+        return self.file.diagnostic("", "", original[0], 1, original[1])
+
+    def _written_lines(self) -> Iterator[tuple[int, str]]:
+        """The lines that are not blank, without their ends."""
+        return ((number, line.rstrip("\r\n")) for number, line in self.text.lines() if line.strip())
 
 
 @lru_cache(maxsize=1024)

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.data.formats.base import RUN_BYTES, Records, Request, absent, json_text, matching
-from runner.data.formats.lines import LineReader
+from runner.data.formats.base import RUN_BYTES, LineReader, Request, absent, json_text, matching
 from runner.data.sources import File
 from runner.errors import RunnerError
 from specs.diagnostics import Diagnostic, SpecError
@@ -73,9 +72,6 @@ class SentenceReader(LineReader):
             if self.request.rewriting:
                 size = max(size, len(rows) * RUN_BYTES // _PREDICTED_WORDS)
             yield sentence, [self._field(field, columns) for field in self.request.fields], size
-
-    def runs(self) -> Iterator[Records]:
-        return self._in_runs(self._examples())
 
     def _rows(self, sentence: Sentence) -> list[list[str]]:
         rows = (self._cells(sentence.number + at, sentence.lines[at], word) for word, at in enumerate(sentence.words))
@@ -187,3 +183,6 @@ class ConllReader(SentenceReader):
                 line = line[:start] + cells[field] + line[end:]
             lines[at] = line
         return "".join(lines)
+
+
+READER = ConllReader

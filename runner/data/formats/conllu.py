@@ -107,3 +107,6 @@ class ConlluReader(SentenceReader):
         for at, row in zip(original.words, rows, strict=True):
             lines[at] = "\t".join(row) + lines[at][len(lines[at].rstrip("\r\n")) :]
         return "".join(lines)
+
+
+READER = ConlluReader

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from runner.data.formats.base import TABLE_MISSING, Records, Request, absent, folded, matching
+from runner.data.formats.base import TABLE_MISSING, LineReader, Request, absent, folded, matching
 from runner.data.formats.cells import Row, Splitter, unquoted, written
-from runner.data.formats.lines import LineReader
 from runner.data.numerals import Numerals
 from runner.data.sources import File, extension
 from specs.diagnostics import Diagnostic, SpecError
@@ -175,9 +174,6 @@ class CsvReader(LineReader):
             return SpecError(self._at(row, count, message, f"it ends before `{names[count]}`"))
         return SpecError(self._at(row, len(names), message, f"quote any cell that holds {self._layout.separator!r}"))
 
-    def runs(self) -> Iterator[Records]:
-        return self._in_runs(self._examples())
-
     def _row(self, original: tuple[int, str]) -> Row:
         number, text = original
         if '"' not in text:
@@ -214,3 +210,6 @@ class CsvReader(LineReader):
 
     def rewritten(self, original: Any, values: Mapping[str, Any]) -> str:
         return self._filled(self._row(original).cells, values)
+
+
+READER = CsvReader

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from runner.data.formats.base import TABLE_MISSING, Reader, Records, Request, absent, key_for
-from runner.data.formats.lines import LineReader
+from runner.data.formats.base import TABLE_MISSING, LineReader, Reader, Records, Request, absent, key_for
 from runner.data.sources import Blame, File
 from specs.diagnostics import Diagnostic
 from specs.schema import JsonlData
@@ -58,9 +57,6 @@ class JsonlReader(LineReader):
         for values in _requested(parsed(), self.request.fields, self.file.error):
             yield original, values, len(original[1])
 
-    def runs(self) -> Iterator[Records]:
-        return self._in_runs(self._examples())
-
     def mapping(self, original: Any) -> dict[str, Any]:
         number, line = original
         column, hint = 1, _ONE_A_LINE
@@ -105,3 +101,6 @@ class InlineReader(Reader):
 
     def locate(self, original: Any, field: str) -> Diagnostic:
         return self._at([original, field])
+
+
+READER = JsonlReader

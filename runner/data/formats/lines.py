@@ -5,25 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from runner.data.decoding import TextFile
-from runner.data.formats.base import Reader, Records, Request, absent, as_text, json_text
+from runner.data.formats.base import LineReader, Request, absent, as_text, json_text
 from runner.data.sources import File
 from specs.diagnostics import Diagnostic
 from specs.schema import LinesData
-
-
-class LineReader(Reader):
-    """Any format that is text. An original is a line's number and text."""
-
-    def __init__(self, file: File, encoding: str | None, request: Request) -> None:
-        super().__init__(request)
-        self.file, self.folder = file, file.folder
-        self.text = TextFile(file, encoding, self.warnings)
-        self.encoding = self.text.encoding
-
-    def _written_lines(self) -> Iterator[tuple[int, str]]:
-        """The lines that are not blank, without their ends."""
-        return ((number, line.rstrip("\r\n")) for number, line in self.text.lines() if line.strip())
 
 
 class PatternReader(LineReader):
@@ -51,9 +36,6 @@ class PatternReader(LineReader):
             match = self._match(original)
             yield original, [match[field] for field in self.request.fields], len(original[1])
 
-    def runs(self) -> Iterator[Records]:
-        return self._in_runs(self._examples())
-
     def locate(self, original: Any, field: str) -> Diagnostic:
         match = self._match(original)
         start, end = match.span(field)
@@ -77,3 +59,6 @@ class PatternReader(LineReader):
         for start, end, text in sorted(inner, reverse=True):
             line = line[:start] + text + line[end:]
         return "\t".join([line, *added]) + "\n"
+
+
+READER = PatternReader

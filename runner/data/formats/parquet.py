@@ -134,3 +134,6 @@ class ParquetReader(Reader):
                 values = (_values(column, spell_bytes=True) for column in self._batch.columns)
                 self._shown = dict(zip(self._names(), values, strict=True))
         return {name: values[original - self._first] for name, values in self._shown.items()}
+
+
+READER = ParquetReader

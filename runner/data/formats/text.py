@@ -4,8 +4,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from runner.data.formats.base import Records, Request, absent
-from runner.data.formats.lines import LineReader
+from runner.data.formats.base import LineReader, Records, Request, absent
 from runner.data.sources import File
 from runner.data.vocabulary import EOS
 from specs.diagnostics import Diagnostic
@@ -40,3 +39,6 @@ class TextReader(LineReader):
     def mapping(self, original: Any) -> dict[str, Any]:
         """Predictions are written window by window, and a window's units are its original."""
         return {"text": original}
+
+
+READER = TextReader

@@ -10,7 +10,6 @@ from typing import Any
 import specs
 from engine.backends.cpu import CompiledProgram, Cpu
 from engine.backends.cpu_profile import take_costs
-from engine.backends.toolchain import find_toolchain
 from runner import data, memory
 from runner.console import columns, warn
 from runner.errors import RunnerError
@@ -20,6 +19,7 @@ from runner.training.learner import Learner
 from runner.warm_start import warm_start
 
 UPDATE, OUTSIDE = "(update)", "(outside the graph)"
+_NEEDS_COMPILED = "profile times compiled code on the processor, so it needs --device cpu and a C compiler"
 
 
 @dataclass
@@ -62,8 +62,8 @@ def profile(path: Path, steps: int, synthetic: bool, options: Options) -> Profil
     """Nothing is written. Steps in which a program is compiled are not counted."""
     spec, backend = options.load_spec(path), options.backend
     specs.lower(spec)  # faults in the graph come before any data is read
-    if not isinstance(backend, Cpu) or find_toolchain() is None:
-        raise RunnerError("profile times compiled code on the processor, so it needs --device cpu and a C compiler")
+    if not isinstance(backend, Cpu):
+        raise RunnerError(_NEEDS_COMPILED)
     programs: list[CompiledProgram] = []
     backend.timed = programs
     dataset = data.synthetic(spec, None) if synthetic else data.load(spec, None, ["train"])
@@ -83,6 +83,8 @@ def profile(path: Path, steps: int, synthetic: bool, options: Options) -> Profil
         learner.step.reset_carried()
         learner.step([batch.feeds for batch in batches], 0.0, epoch)  # at a rate of 0, nothing can diverge
         seconds, costs = time.perf_counter() - start, take_costs(programs)
+        if not backend.compiles:
+            raise RunnerError(_NEEDS_COMPILED)
         if len(programs) > known:
             continue
         total, counted = total + seconds / steps, counted + 1

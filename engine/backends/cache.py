@@ -3,39 +3,62 @@ came out, so damage shows."""
 
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+
+MOST_ENTRIES = 5000  # of some 50 KB each
 
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
+def _folder() -> Path:
+    try:
+        return platformdirs.user_cache_path("gradspec") / "kernels"
+    except RuntimeError as error:  # the user has no home folder
+        raise OSError(str(error)) from None
+
+
+def _trim() -> None:
+    """Past the limit, remove the entries that were used longest ago. A process that has loaded one keeps its copy."""
+    with suppress(OSError):  # another process is doing the same
+        entries = list(_folder().iterdir())
+        if len(entries) > MOST_ENTRIES:
+            for entry in sorted(entries, key=os.path.getmtime, reverse=True)[MOST_ENTRIES * 4 // 5 :]:
+                shutil.rmtree(entry, ignore_errors=True)
+
+
 class Entry:
     def __init__(self, suffix: str, *ingredients: str) -> None:
-        self.suffix, self.key = suffix, digest("\0".join(ingredients).encode())
-        self.folder = platformdirs.user_cache_path("gradspec") / "kernels" / self.key
+        self.suffix, self.key = suffix, digest("\0".join(ingredients).encode(errors="surrogatepass"))
 
     def intact(self) -> Iterator[Path]:
         """The files that are as they were written. Loading a damaged one could crash."""
-        for path in self.folder.glob(f"*{self.suffix}"):
-            try:
+        paths = []
+        with suppress(OSError):
+            folder = _folder() / self.key
+            paths = list(folder.glob(f"*{self.suffix}"))
+            os.utime(folder)
+        for path in paths:
+            with suppress(OSError):
                 if digest(path.read_bytes()) == path.stem:
                     yield path
-            except OSError:
-                continue
 
     def publish(self, built: bytes) -> Path:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        path = self.folder / f"{digest(built)}{self.suffix}"
-        handle, temporary = tempfile.mkstemp(dir=self.folder)
+        path = _folder() / self.key / f"{digest(built)}{self.suffix}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handle, temporary = tempfile.mkstemp(dir=path.parent)
         try:
             with open(handle, "wb") as file:
                 file.write(built)
             os.replace(temporary, path)
         finally:
             Path(temporary).unlink(missing_ok=True)
+        _trim()
         return path

@@ -20,7 +20,7 @@ from engine import sizes
 from engine.backends.base import Backend, Bindings, Executable, say_once
 from engine.backends.cpu_source import STATUS_WORDS, ProgramSource
 from engine.backends.reference import Interpreter
-from engine.backends.toolchain import Toolchain, find_toolchain, source_file
+from engine.backends.toolchain import BuildError, Toolchain, find_toolchain, source_file
 from engine.compiler.buffers import plan_buffers
 from engine.compiler.lower import lower
 from engine.compiler.pipeline import PASSES
@@ -35,9 +35,21 @@ from engine.tensor import Array, DType
 MOST_THREADS = 256
 LARGE_OUTPUT = 16384  # cells
 PLANS = 256  # combinations of sizes whose plans a program remembers
+# Without contraction an expression gives the same bits wherever it is recomputed, as `x == max(x)` needs.
+PROGRAM_FLAGS = ("-ffp-contract=off",)
 
 _HostCallback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64)
 _running = threading.RLock()  # there is one pool, and a back end's programs share one arena
+
+
+def _forget_other_threads() -> None:
+    """A forked child has none, so the lock that one of them held would never be released."""
+    global _running
+    _running = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 @functools.cache
@@ -74,17 +86,26 @@ class Cpu(Backend):
         self.threads = threads or min(processors(), MOST_THREADS)
         self._arena: Array = np.empty(0, np.uint8)
         self._arena_address = 0
+        self.compiles = True  # until the runtime has failed to build
         self.in_host_call = False
         self.timed: list[CompiledProgram] | None = None  # if a list, programs time their instructions and join it
 
     def prepare(self, computation: Computation) -> Executable:
-        with _collector_paused():
-            if (toolchain := find_toolchain()) is None:
-                say_once("No C compiler was found, so models run in NumPy, several times slower. Install gcc or clang.")
+        with _collector_paused(), ThreadPoolExecutor(1) as beside:
+            if not self.compiles:
                 return Interpreter(computation.through(*PASSES))
-            with ThreadPoolExecutor(1) as beside:  # with an empty cache, the runtime is built while the program is
-                runtime = beside.submit(_runtime, toolchain)
-                return CompiledProgram(self, toolchain, computation.through(*PASSES), runtime)
+            # With an empty cache, the runtime is built while the program is.
+            runtime = beside.submit(lambda: _runtime(find_toolchain()))
+            computation = computation.through(*PASSES)
+            try:
+                return CompiledProgram(self, computation, runtime)
+            except BuildError as error:
+                if not isinstance(cause := runtime.exception(), BuildError):
+                    # The compiler has worked before, and a run must not change its arithmetic halfway.
+                    raise BuildError(f"{error.message}\n--device reference needs no compiler") from None
+                say_once(f"note: running in NumPy, several times slower, since {cause.message}")
+                self.compiles = False
+                return Interpreter(computation)
 
     @property
     def arena_bytes(self) -> int:
@@ -137,14 +158,13 @@ class _Spare:
 
 
 class CompiledProgram:
-    def __init__(self, backend: Cpu, toolchain: Toolchain, computation: Computation, runtime: Future[Any]) -> None:
-        self.backend, self._computation = backend, computation
+    def __init__(self, backend: Cpu, computation: Computation, runtime: Future[Any]) -> None:
+        self.backend, self._computation, toolchain = backend, computation, find_toolchain()
         instructions, self.outputs = lower(computation, own_products=True)
         self.arena = plan_buffers(instructions)
         self.source = ProgramSource(instructions, backend.timed is not None)
         text = "\n".join([source_file("runtime.h"), source_file("kernel_math.h"), self.source.text])
-        # Without contraction an expression gives the same bits wherever it is recomputed, as `x == max(x)` needs.
-        self._library = toolchain.load(text, "-ffp-contract=off")
+        self._library = toolchain.load(text, *PROGRAM_FLAGS)
         self._run = ctypes.cast(self._library.run, ctypes.c_void_p)
         self._enter = runtime.result()
         self._callback = _HostCallback(self._call_host)

@@ -182,9 +182,10 @@ static void balanced(Task task, void *const *pointers, const i64 *sizes, i64 row
     else share_out(task, pointers, sizes, rows, shares);
 }
 
-static void forget_workers(void) { /* a forked child has none */
+static void forget_workers(void) { /* a forked child has none, and must not take up its parent's job */
     started = 1;
     sleepers = 0;
+    for (i64 share = 0; share < MOST_THREADS; share++) atomic_store(&offers[share].state, IDLE);
     pthread_mutex_init(&mutex, NULL);
     pthread_cond_init(&wake, NULL);
 }

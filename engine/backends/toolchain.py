@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.backends import cache
+from engine.backends.base import say_once
 from engine.errors import EngineError
 
 # Nothing here lets the compiler reorder arithmetic or assume that values are finite.
@@ -26,6 +27,11 @@ FLAGS = (
 # fuses multiply and add in some tiles of a product but not in others.
 GCC_FLAGS = ("-fno-thread-jumps", "-fno-tree-pre", "--param=avoid-fma-max-bits=0")
 TARGETS = (("-march=native", "-mprefer-vector-width=512"), ("-mcpu=native",), ())
+MESSAGE_LINES = 4  # of a compiler's complaints; the first gives the cause
+
+
+class BuildError(EngineError):
+    """Source that could not be turned into a loaded library."""
 
 
 def source_file(name: str) -> str:
@@ -44,37 +50,53 @@ class Toolchain:
         for path in entry.intact():
             with suppress(OSError):
                 return ctypes.CDLL(str(path))
-        with tempfile.TemporaryDirectory(prefix="gradspec-", ignore_cleanup_errors=True) as scratch:
-            built = Path(scratch, f"{entry.key}.so")
-            self._compile(source, flags, built)
-            try:
-                return ctypes.CDLL(str(entry.publish(built.read_bytes())))
-            except OSError:  # the cache is a convenience: it may be read-only, full or mounted noexec
-                return ctypes.CDLL(str(built))
+        try:
+            with tempfile.TemporaryDirectory(prefix="gradspec-", ignore_cleanup_errors=True) as scratch:
+                built = Path(scratch, f"{entry.key}.so")
+                self._compile(source, flags, built)
+                try:
+                    return ctypes.CDLL(str(entry.publish(built.read_bytes())))
+                except OSError:  # the cache is a convenience: it may be read-only, full or mounted noexec
+                    library = ctypes.CDLL(str(built))
+                    say_once("note: kernels cannot be kept in the cache folder, so each run compiles them again")
+                    return library
+        except OSError as error:
+            raise BuildError(f"kernels cannot be built and loaded in the temporary folder ($TMPDIR): {error}") from None
 
     def _compile(self, source: str, flags: Sequence[str], target: Path) -> None:
-        command = [*self.command, *FLAGS, *flags, "-x", "c", "-", "-o", str(target), "-lm"]
+        done = _run([*self.command, *FLAGS, *flags, "-x", "c", "-", "-o", str(target), "-lm"], source)
+        if done.returncode or not target.exists():
+            ending = f"was ended by signal {-done.returncode}" if done.returncode < 0 else "built nothing"
+            said = done.stderr.decode(errors="replace").strip().splitlines()[:MESSAGE_LINES]
+            raise BuildError("\n  ".join([f"the C compiler, {self.command[0]}, {ending}{':' * bool(said)}", *said]))
+
+
+def _run(command: Sequence[str], source: str) -> subprocess.CompletedProcess[bytes]:
+    try:
         # In a session of its own, so that Ctrl-C, which lets a run save first, does not kill it.
-        done = subprocess.run(command, input=source.encode(), capture_output=True, start_new_session=True)
-        if done.returncode:
-            detail = done.stderr.decode(errors="replace").strip()[:2000]
-            raise EngineError(f"the C compiler, {self.command[0]}, failed (--device reference needs none):\n{detail}")
+        return subprocess.run(command, input=source.encode(), capture_output=True, start_new_session=True)
+    except OSError as error:
+        return subprocess.CompletedProcess(command, 1, b"", str(error).encode())
 
 
 @functools.cache
 def _probe(compiler: tuple[str, ...]) -> Toolchain | None:
     for target in TARGETS if shutil.which(compiler[0]) else ():
-        command = [*compiler, *target, "-dM", "-E", "-x", "c", "-"]
-        done = subprocess.run(command, input=b"", capture_output=True, start_new_session=True)
+        done = _run([*compiler, *target, "-dM", "-E", "-x", "c", "-"], "")
         if done.returncode == 0 and b"__GNUC__" in done.stdout:
             own = () if b"__clang__" in done.stdout else GCC_FLAGS
             return Toolchain((*compiler, *target, *own), cache.digest(b"\n".join(sorted(done.stdout.splitlines()))))
     return None
 
 
-def find_toolchain() -> Toolchain | None:
+def find_toolchain() -> Toolchain:
     """`$CC` if it is set; otherwise the first of cc, gcc and clang that works."""
-    if sys.platform == "win32":  # the pool needs POSIX threads
-        return None
-    chosen = tuple(shlex.split(os.environ.get("CC", "")))
-    return next(filter(None, map(_probe, [chosen] if chosen else [("cc",), ("gcc",), ("clang",)])), None)
+    if sys.platform == "win32":
+        raise BuildError("compiled kernels need POSIX threads, which Windows has only under WSL")
+    text = os.environ.get("CC", "").strip()
+    with suppress(ValueError):  # a quote is not closed
+        for compiler in [shlex.split(text)] if text else [["cc"], ["gcc"], ["clang"]]:
+            if found := _probe(tuple(compiler)):
+                return found
+    advice = f"$CC is {text!r}, which does not run as gcc or clang" if text else "install gcc or clang"
+    raise BuildError(f"no C compiler was found: {advice}")

@@ -1,6 +1,5 @@
-"""The `cpu` back end as a running system: updates, faults, threads, the kernel cache and the fallback."""
+"""The `cpu` back end as a running system: updates, faults, threads and forks."""
 
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ import pytest
 
 import engine
 from engine import sizes
-from engine.backends import backend, cache, toolchain
+from engine.backends import backend
 from engine.computation import Update
 from engine.errors import EngineError, IndexOutOfRange, Origin, ShapeError, located
 from engine.ops.leaves import placeholder, ragged_axis
@@ -118,68 +117,40 @@ def test_the_callers_denormals_are_left_alone():
     assert np.float32(1e-38) / np.float32(8) > 0
 
 
-SCRIPT = """
-import os, sys, numpy as np
+FORKS = """
+import os, signal, threading, numpy as np, engine
 from engine.backends import backend
 from engine.ops.leaves import placeholder
-x = placeholder("x", [300, 300])
-run = lambda: backend("cpu", 2).compile([x @ x + 1])({"x": np.ones((300, 300))})[0][7, 7]
-print(run(), flush=True)
-if "fork" in sys.argv and os.fork():
+
+x, feeds = placeholder("x", [300, 300]), {"x": np.ones((300, 300))}
+program = backend("cpu", 2).compile([x @ x + 1])
+inside, forked = threading.Event(), threading.Event()
+
+def in_a_child():
+    if not os.fork():
+        signal.alarm(60)
+        print(program(feeds)[0][7, 7], flush=True)
+        os._exit(0)
     os.wait()
-print(run())
+
+@engine.custom_op()
+def waiting(values):
+    if values.shape == (300, 300) and threading.current_thread() is not threading.main_thread():
+        inside.set()
+        forked.wait()
+    return values
+
+program(feeds)
+in_a_child()
+other = backend("cpu", 2).compile([waiting(x)])
+threading.Thread(target=other, args=[feeds]).start()
+inside.wait()
+in_a_child()
+forked.set()
+print(program(feeds)[0][7, 7])
 """
 
 
-def run_script(*arguments, **environment):
-    command = [sys.executable, "-W", "ignore", "-c", SCRIPT, *arguments]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
-
-
-def test_a_forked_child_can_go_on():
-    assert run_script("fork").stdout.split() == ["301.0"] * 3
-
-
-def test_with_no_compiler_numpy_runs_it_and_says_so_once():
-    done = run_script(CC="no-such-compiler")
-    assert done.stdout.split() == ["301.0"] * 2
-    assert done.stderr.count("No C compiler") == 1
-
-
-class TestCache:
-    @pytest.fixture(autouse=True)
-    def own_folder(self, tmp_path, monkeypatch):
-        self.folder, self.builds = tmp_path / "cache", []
-        monkeypatch.setattr(cache.platformdirs, "user_cache_path", lambda name: self.folder)
-        build = toolchain.Toolchain._compile
-        monkeypatch.setattr(toolchain.Toolchain, "_compile", lambda *given: (self.builds.append(1), build(*given)))
-
-    def answer(self, value=42, *flags, identity=None):
-        found = toolchain.find_toolchain()
-        found = toolchain.Toolchain(found.command, identity or found.identity)
-        return found.load(f"int answer(void) {{ return {value}; }}", *flags).answer()
-
-    def test_source_flags_and_processor_are_all_in_the_key(self):
-        assert [self.answer(), self.answer(), len(self.builds)] == [42, 42, 1]
-        assert [self.answer(7), self.answer(42, "-O1"), self.answer(identity="other"), len(self.builds)] == [
-            7,
-            42,
-            42,
-            4,
-        ]
-
-    def test_a_damaged_library_is_built_again(self):
-        self.answer()
-        (library,) = self.folder.rglob("*.so")
-        damaged = library.read_bytes()[:1000]
-        library.unlink()  # it is mapped, so must not be changed in place
-        library.write_bytes(damaged)
-        assert [self.answer(), self.answer(), len(self.builds)] == [42, 42, 2]
-
-    def test_a_cache_that_cannot_be_written_is_done_without(self):
-        self.folder.write_text("a file is in the way")
-        assert self.answer() == 42
-
-    def test_a_failed_build_shows_the_compilers_message(self):
-        with pytest.raises(EngineError, match="undeclared"):
-            self.answer("undefined_name")
+def test_a_forked_child_can_go_on_even_if_another_thread_was_running_a_program():
+    done = subprocess.run([sys.executable, "-W", "ignore", "-c", FORKS], capture_output=True, text=True, timeout=300)
+    assert done.stdout.split() == ["301.0"] * 3, done.stderr

@@ -40,7 +40,7 @@ def failing(error):
 def test_no_cupy(runner, monkeypatch):
     monkeypatch.setattr(libraries, "load", libraries.load.__wrapped__)
     monkeypatch.setitem(sys.modules, "cupy.cuda", None)
-    assert 'pip install ".[cuda12]"' in runner("train", ramp(), "--device", "cuda", status=2).err
+    assert 'pip install "gradspec[cuda12]"' in runner("train", ramp(), "--device", "cuda", status=2).err
 
 
 @pytest.mark.parametrize(("status", "advice"), [(35, "update the driver"), (100, "CUDA_VISIBLE_DEVICES")])

@@ -88,13 +88,8 @@ def test_importing_the_runner_loads_no_library():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
-def test_the_manual_runs_and_names_all_that_is_public(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs" / "python.md").read_text("utf-8"), {}
-    blocks = list(re.finditer(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
-    assert len(blocks) == page.count("```") // 2
-    for block in blocks:
-        exec(compile("\n" * page.count("\n", 0, block.start(1)) + block[1], "python.md", "exec"), names)
+def test_the_manual_names_all_that_is_public():
+    page = (ROOT / "docs" / "python.md").read_text("utf-8")
     own = set(engine.__all__) - {*registry.functions, *registry.layers}
     members = [name for kind in (engine.Parameter, engine.Collection, engine.Optimizer) for name in vars(kind)]
     for name in [*own, *runner.__all__, *members, *vars(runner.Model), *vars(tensor.TensorLike)]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.errors import EngineError
 
-INSTALL = 'pip install ".[cuda12]" in Gradspec\'s folder, or ".[cuda13]" for CUDA 13'
+INSTALL = 'pip install "gradspec[cuda12]", or "gradspec[cuda13]" for CUDA 13'
 
 
 @dataclass(frozen=True)

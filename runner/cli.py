@@ -202,7 +202,7 @@ def evaluate(
         Option("--split", metavar="NAME", help="A split of the spec. Default: test, else valid, else train."),
     ] = None,
     overrides: Set = None,
-    device: Device = "cpu",
+    device: Device = "auto",
     threads: Threads = None,
     plugins: Plugin = None,
     as_json: Json = False,

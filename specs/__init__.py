@@ -1,10 +1,11 @@
-"""Gradspec's language: `load` reads and validates a spec, and `lower` builds its graphs on the engine."""
+"""Gradspec's language. Only its errors are public: a parsed spec and its graphs are free to change."""
 
-from specs.assembly import lower
+from specs.assembly import lower as lower
 from specs.diagnostics import Diagnostic, SpecError
-from specs.inputs import InputFacts
-from specs.loading import load, loads
-from specs.model import Model
-from specs.spec import Spec
+from specs.inputs import InputFacts as InputFacts
+from specs.loading import load as load
+from specs.loading import loads as loads
+from specs.model import Model as Model
+from specs.spec import Spec as Spec
 
-__all__ = ["Diagnostic", "InputFacts", "Model", "Spec", "SpecError", "load", "loads", "lower"]
+__all__ = ["Diagnostic", "SpecError"]

@@ -20,7 +20,7 @@ ADDED = {
     "sweep": "--set sweep.trials=2 --set sweep.seeds=1 --jobs 1",
     "profile": "--steps 1 --set graph.gist=numbers",
     "generate": "--length 3",
-    "train .*quickstart": "--set vars.width=4 --set data.valid=0.002",
+    "train .*quickstart": "--set vars.width=4 --set data.valid=0.002 --set data.unit=word",  # a short sample
     "train .*ud-transformer": "--set data=null --set data.train=train.conllu",
 }
 

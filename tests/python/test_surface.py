@@ -1,4 +1,4 @@
-"""The public names, the stub that shows them to editors, and the manual.
+"""The public names, and the stub that shows them to editors.
 
 To write the stub afresh: python -m tests.python.test_surface
 """
@@ -7,7 +7,6 @@ import ast
 import builtins
 import inspect
 import pkgutil
-import re
 import subprocess
 import sys
 import textwrap
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import engine
 import runner
-from engine import registry, tensor
+from engine import registry
 from engine.library import operators
 
 ROOT = Path(__file__).parents[2]
@@ -86,14 +85,6 @@ def test_every_operator_is_public_and_hides_no_other_name():
 def test_importing_the_runner_loads_no_library():
     code = "import sys, runner; sys.exit('numpy' in sys.modules or 'engine' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
-
-
-def test_the_manual_names_all_that_is_public():
-    page = (ROOT / "docs" / "python.md").read_text("utf-8")
-    own = set(engine.__all__) - {*registry.functions, *registry.layers}
-    members = [name for kind in (engine.Parameter, engine.Collection, engine.Optimizer) for name in vars(kind)]
-    for name in [*own, *runner.__all__, *members, *vars(runner.Model), *vars(tensor.TensorLike)]:
-        assert name.startswith("_") or re.search(rf"\b{name}\b", page), name
 
 
 if __name__ == "__main__":

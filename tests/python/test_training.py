@@ -99,6 +99,27 @@ def test_saved_state_resumes(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("rule", "options", "slots"),
+    [
+        ("sgd", {"momentum": 0.9, "average": 0.9}, "velocity average"),
+        ("adam", {"amsgrad": True}, "mean square peak"),
+        ("adagrad", {}, "total"),
+        ("adadelta", {}, "square moved"),
+        ("rmsprop", {"momentum": 0.9, "centered": True}, "square mean velocity"),
+        ("eg", {}, "velocity"),
+    ],
+)
+def test_the_names_in_a_saved_state_are_kept_for_good(rule, options, slots):
+    """Checkpoints use the same names for the slots."""
+    model = engine.Collection()
+    model.parameter("w", [])
+    saved = {"steps": 7, "lr": 0.5, "count/w": 5} | {f"{slot}/w": 1 + n for n, slot in enumerate(slots.split())}
+    optimizer = engine.Optimizer(model, rule, **options)
+    optimizer.restore(saved)
+    assert optimizer.state() == saved
+
+
+@pytest.mark.parametrize(
     ("use", "message"),
     [
         (lambda optimizer, w: optimizer.step(engine.log(w - 1).sum()), "loss is -inf"),

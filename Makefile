@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SANITIZED ?= tests/compiler/test_*.py tests/engine/test_operators_compiled.py tests/engine/test_step.py
 
-.PHONY: demo test lint test-peers bench
+.PHONY: demo test lint test-peers test-sanitizers pages bench
 
 demo: $(VENV)/.product
 	$(BIN)/runner train experiments/quickstart.yaml
@@ -18,6 +19,17 @@ lint: $(VENV)/.dev
 
 test-peers: $(VENV)/.dev $(VENV)/.peers
 	$(BIN)/pytest -q -m peers
+
+# Needs gcc on Linux. Python is not built with the sanitizers, so their library is loaded first.
+test-sanitizers: $(VENV)/.dev
+	ASAN_OPTIONS=detect_leaks=0:redzone=256 LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" \
+	CC="env -u LD_PRELOAD gcc -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	$(BIN)/pytest -q --capture=sys -p tests.compiler.sanitized tests/compiler/sanitized.py $(SANITIZED)
+
+# What is made from the definitions of operators and optimizers: docs/operators.md, and the stub for editors.
+pages: $(VENV)/.dev
+	$(BIN)/python -m tests.engine.test_operators_page
+	$(BIN)/python -m tests.python.test_surface
 
 # These two variables would pin OpenBLAS to slower kernels than the processor has.
 bench: $(VENV)/.peers

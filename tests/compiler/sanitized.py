@@ -1,0 +1,92 @@
+"""The plugin behind `make test-sanitizers`, and the tests that only it runs.
+
+AddressSanitizer sees an overrun only at the end of an allocation. So here each temporary, output and variable has an
+allocation of its own, of just its size, in place of a slot of the arena or memory with room to spare.
+"""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from engine import parameters, sizes
+from engine.backends import cpu, toolchain
+from tests.compiler.random_graphs import RandomGraph
+from tests.compiler.test_random_graphs import BATCHES, assert_agrees
+
+_prepare = cpu.CompiledProgram.__init__
+
+
+def _prepare_apart(program, *arguments):
+    _prepare(program, *arguments)
+    enter = program._enter
+
+    def enter_apart(run, pointers, *rest):
+        held = []
+        for at, buffer in enumerate(program.source.buffers, 2):
+            if buffer.home is None:
+                cells = max(program.size(sizes.product(buffer.shape)), 0)
+                held.append(np.full(cells * buffer.dtype.itemsize, 0xFF, np.uint8))
+                pointers[at] = held[-1].ctypes.data
+        enter(run, pointers, *rest)
+
+    program._enter = enter_apart
+
+
+cpu.CompiledProgram.__init__ = _prepare_apart
+cpu.LARGE_OUTPUT = math.inf
+cpu.PROGRAM_FLAGS += ("-O0",)  # every access in the source is checked, even one that an optimiser would drop
+parameters.aligned_zeros = np.zeros
+
+SABOTAGE = """
+import sys, numpy as np
+import tests.compiler.sanitized
+from engine.backends import backend, toolchain
+from engine.ops.leaves import placeholder
+
+load, (old, new) = toolchain.Toolchain.load, sys.argv[1:]
+toolchain.Toolchain.load = lambda self, source, *flags: load(self, source.replace(old, new), *flags)
+x = placeholder("x", [5, 5])
+backend("cpu").compile([(x @ x + 1) @ x])({"x": np.ones((5, 5))})
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "report"),
+    [
+        ("= pointers[0];\nf32", "= (f32 *)pointers[0] + 1;\nf32", "AddressSanitizer: heap-buffer-overflow"),
+        ("= pointers[1];\n", "= (f32 *)pointers[1] + 1;\n", "AddressSanitizer: heap-buffer-overflow"),
+        ("= pointers[1];\n", "= pointers[1] + 1;\n", "misaligned address"),
+    ],
+    ids=["read", "write", "undefined"],
+)
+def test_a_kernel_that_is_one_cell_off_between_two_temporaries_is_caught(old, new, report):
+    done = subprocess.run([sys.executable, "-c", SABOTAGE, old, new], capture_output=True, text=True)
+    assert done.returncode
+    assert report in done.stderr
+
+
+@pytest.mark.parametrize("is_sabotaged", [False, True])
+def test_the_pool_has_no_race_and_one_would_be_seen(tmp_path, is_sabotaged):
+    source = "\n".join(map(toolchain.source_file, ("runtime.h", "pool.c", "product.c")))
+    if is_sabotaged:  # right on x86, but on ARM the caller could see the flag before the results
+        source = source.replace(
+            "run_share(share);\n    atomic_store(&offers[share].state, IDLE)",
+            "run_share(share);\n    atomic_store_explicit(&offers[share].state, IDLE, memory_order_relaxed)",
+        )
+    source += Path(__file__).with_name("races.c").read_text()
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    build = ["gcc", "-fsanitize=thread", "-pthread", "-w", "-x", "c", "-", "-o", tmp_path / "races"]
+    subprocess.run(build, input=source, text=True, env=environment, check=True)
+    environment["TSAN_OPTIONS"] = "halt_on_error=1"
+    done = subprocess.run([tmp_path / "races"], env=environment, capture_output=True, text=True)
+    assert ("data race" in done.stderr, done.returncode != 0) == (is_sabotaged, is_sabotaged), done.stderr
+
+
+@pytest.mark.parametrize("seed", range(1000, 1200))
+def test_more_random_graphs(seed):
+    assert_agrees(RandomGraph(seed), cpu.Cpu(threads=2 + seed % 4), [*BATCHES, [0], [0, 0]])

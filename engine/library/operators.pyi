@@ -1,4 +1,4 @@
-# What operators.py takes from the registries, for editors and type checkers. Made by `python -m tests.python.test_surface`.
+# What operators.py takes from the registries, for editors and type checkers. Made by `make pages`.
 # ruff: noqa
 # fmt: off
 from collections.abc import (Sequence)

@@ -1,5 +1,7 @@
 """Initial values: their distributions, and what they depend on."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -14,6 +16,11 @@ from tests.engine.cases import build
 def drawn(initializer, shape, name="w", seed=0, dtype="float64"):
     with tracing(Collection(seed, dtype)):
         return parameter(name, shape, initializer).numpy()
+
+
+def test_every_initializer_is_tested_here():
+    text = Path(__file__).read_text("utf-8")
+    assert not [name for name in registry.initializers if f"init.{name}(" not in text]
 
 
 def assert_uniform(values, low, high):

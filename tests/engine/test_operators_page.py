@@ -1,4 +1,4 @@
-"""docs/operators.md is made from the registries. `python -m tests.engine.test_operators_page` rewrites it."""
+"""docs/operators.md is made from the registries. `make pages` rewrites it."""
 
 import inspect
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Literal, get_args, get_origin
 from engine import registry
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
-COMMAND = "python -m tests.engine.test_operators_page"
+COMMAND = "make pages"
 
 INTRODUCTION = f"""\
 # Operators

@@ -8,49 +8,14 @@ import pytest
 from engine import EngineError, registry
 from engine.optim import rules
 from engine.optim.settings import Clip, Decay, Settings
-from tests.engine.training import OPTIMIZERS, ROWS, Trainer, assert_close, batches, tagger_gradients
+from tests.engine.formulas import FORMULAS, OPTIMIZERS
+from tests.engine.training import ROWS, Trainer, assert_close, batches, tagger_gradients
 
-
-def sgd(w, g, s, lr, t, momentum=0.0, nesterov=False):
-    s["v"] = momentum * s["v"] + g
-    return w - lr * (g + momentum * s["v"] if nesterov else s["v"])
-
-
-def adam(w, g, s, lr, t, beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False):
-    s["m"], s["v"] = beta1 * s["m"] + (1 - beta1) * g, beta2 * s["v"] + (1 - beta2) * g**2
-    s["top"] = np.maximum(s["top"], s["v"]) if amsgrad else s["v"]
-    return w - lr * s["m"] / (1 - beta1**t) / (np.sqrt(s["top"] / (1 - beta2**t)) + eps)
-
-
-def adagrad(w, g, s, lr, t, eps=1e-10):
-    s["v"] = s["v"] + g**2
-    return w - lr * g / (np.sqrt(s["v"]) + eps)
-
-
-def adadelta(w, g, s, lr, t, rho=0.9, eps=1e-6):
-    s["v"] = rho * s["v"] + (1 - rho) * g**2
-    delta = g * np.sqrt(s["u"] + eps) / np.sqrt(s["v"] + eps)
-    s["u"] = rho * s["u"] + (1 - rho) * delta**2
-    return w - lr * delta
-
-
-def rmsprop(w, g, s, lr, t, alpha=0.99, eps=1e-8, momentum=0.0, centered=False):
-    s["m"], s["v"] = alpha * s["m"] + (1 - alpha) * g, alpha * s["v"] + (1 - alpha) * g**2
-    s["b"] = momentum * s["b"] + g / (np.sqrt(s["v"] - centered * s["m"] ** 2) + eps)
-    return w - lr * s["b"]
-
-
-def eg(w, g, s, lr, t, momentum=0.9):
-    s["v"] = momentum * s["v"] - lr * g
-    return w * np.exp(s["v"]) / np.sum(w * np.exp(s["v"]))
-
-
-FORMULAS = {formula.__name__: formula for formula in (sgd, adam, adagrad, adadelta, rmsprop, eg)}
 CLIP = Clip(norm=0.8, value=0.25)
 
 
 def test_every_optimizer_has_a_formula():
-    assert FORMULAS.keys() == registry.optimizers.keys() == {"eg", *dict(OPTIMIZERS)}
+    assert FORMULAS.keys() == registry.optimizers.keys(), "add it to tests/engine/formulas.py"
 
 
 def follow(name, options, mode, sparse, device="reference"):
@@ -86,7 +51,7 @@ def follow(name, options, mode, sparse, device="reference"):
 
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("mode", ["decoupled", "l2", "per_step"])
-@pytest.mark.parametrize(("name", "options"), [*OPTIMIZERS, ("eg", {}), ("eg", {"momentum": 0.0})], ids=str)
+@pytest.mark.parametrize(("name", "options"), OPTIMIZERS, ids=str)
 def test_ten_steps_follow_the_formula(name, options, mode, sparse):
     follow(name, options, mode, sparse)
 

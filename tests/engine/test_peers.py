@@ -7,10 +7,12 @@ from numpy.testing import assert_allclose
 from engine import registry
 from engine.optim.settings import Clip, Decay, Settings
 from tests.engine.cases import Case
-from tests.engine.table import Row
-from tests.engine.training import OPTIMIZERS, Trainer, assert_close, batches
+from tests.engine.formulas import OPTIMIZERS
+from tests.engine.rows import Row
+from tests.engine.training import Trainer, assert_close, batches
 
 pytestmark = pytest.mark.peers
+PEERS = {"sgd": "SGD", "adam": "Adam", "adagrad": "Adagrad", "adadelta": "Adadelta", "rmsprop": "RMSprop"}
 
 
 @pytest.fixture
@@ -26,13 +28,12 @@ def peer_optimizer(torch, name, options, weights, decay):
         options["betas"] = options.pop("beta1"), options.pop("beta2")
     if name == "adam" and decay.mode == "decoupled":
         return torch.optim.AdamW(weights, weight_decay=decay.rate, **options)
-    kind = {"sgd": "SGD", "rmsprop": "RMSprop"}.get(name, name.title())
-    return getattr(torch.optim, kind)(weights, weight_decay=decay.rate * (decay.mode == "l2"), **options)
+    return getattr(torch.optim, PEERS[name])(weights, weight_decay=decay.rate * (decay.mode == "l2"), **options)
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])
 @pytest.mark.parametrize("mode", ["decoupled", "l2"])
-@pytest.mark.parametrize(("name", "options"), OPTIMIZERS, ids=str)
+@pytest.mark.parametrize(("name", "options"), [row for row in OPTIMIZERS if row[0] in PEERS], ids=str)
 def test_ten_steps_match(torch, name, options, mode, device):
     rule, decay = registry.optimizers[name](**options), Decay(0.05, mode)
     trainer = Trainer(rule, Settings(rule.lr, decay), sparse=False, clip=Clip(0.8, 0.25), device=device)

@@ -68,19 +68,3 @@ def assert_close(found, wanted, tolerance=1e-10):
     assert found.keys() == wanted.keys()
     for name in wanted:
         np.testing.assert_allclose(found[name], wanted[name], tolerance, tolerance, equal_nan=False, err_msg=name)
-
-
-# The optimizers and options that both the NumPy and the PyTorch comparisons run through.
-OPTIMIZERS = [
-    ("sgd", {}),
-    ("sgd", {"momentum": 0.9}),
-    ("sgd", {"momentum": 0.8, "nesterov": True}),
-    ("adam", {}),
-    ("adam", {"beta1": 0.5, "beta2": 0.6, "eps": 1e-3, "amsgrad": True}),
-    ("adagrad", {}),
-    ("adagrad", {"eps": 0.1}),
-    ("adadelta", {}),
-    ("adadelta", {"rho": 0.5, "eps": 1e-2}),
-    ("rmsprop", {}),
-    ("rmsprop", {"alpha": 0.8, "eps": 1e-3, "momentum": 0.5, "centered": True}),
-]

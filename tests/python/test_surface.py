@@ -1,6 +1,6 @@
 """The public names, and the stub that shows them to editors.
 
-To write the stub afresh: python -m tests.python.test_surface
+To write the stub afresh: make pages
 """
 
 import ast
@@ -21,7 +21,7 @@ from engine.library import operators
 ROOT = Path(__file__).parents[2]
 STUB = ROOT / "engine" / "library" / "operators.pyi"
 NAMES = operators.__all__
-COMMAND = "python -m tests.python.test_surface"
+COMMAND = "make pages"
 
 
 def wrapped(start, names, end):

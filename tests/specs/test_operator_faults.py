@@ -31,10 +31,8 @@ ODD_VALUES = {
     str: ["'./nonsense'"],  # a path, so that no model is looked for on the hub
     list: ["[]", "[9, 9, 9, 9, 9, 9, 9]"],
 }
-# They work on any one tensor, or make one, so no shape can be wrong.
-ANY_SHAPE = """square negative abs sign floor ceil round logical_not astype stop_gradient zeros_like ones_like sqrt exp
-    expm1 log log1p sigmoid tanh erf sin cos tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh relu leaky_relu
-    rrelu elu selu gelu silu softplus softsign make_loss""".split()  # noqa: SIM905
+# Their signatures are like those of `tanh` or `elu`, which take any shape, but they do not.
+CHOOSY = ["flatten", "l2_normalization", "mst", "pool_pieces", "word_dropout"]
 
 # The table makes these operators' arguments in Python. A spec gets them from the files that `encoder_folder` writes.
 WITH_FILES = {
@@ -157,6 +155,14 @@ def spoilt_calls(name):
     return [*wrong, changed("nonsense", "1")], odd
 
 
+def takes_any_shape(name):
+    """Whether it is a function of one tensor with no option that could name an axis or a size."""
+    first, *options = map(odd_values, signatures.parameters_of(OPERATORS[name]).values())
+    plain = {*ODD_VALUES[float], *ODD_VALUES[str]}
+    is_plain = first is ODD_TENSORS and all(set(one) <= plain for one in options)
+    return is_plain and name in registry.functions and name not in CHOOSY
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 def test_faults_are_located(name, request):
     if name in WITH_FILES:
@@ -166,4 +172,4 @@ def test_faults_are_located(name, request):
     assert not [call for call in wrong if not found[call]], "these were accepted"
     leaks = [f"{call}: {message}" for call, messages in found.items() for message in messages if LEAKED in message]
     assert not leaks, "\n".join(leaks)
-    assert name in ANY_SHAPE or any(found[call] for call in odd), f"{name} refuses no shape or value"
+    assert takes_any_shape(name) or any(found[call] for call in odd), f"{name} refuses no shape or value"

@@ -1,6 +1,5 @@
-"""Lowering bodies onto the engine: entries, parameters, layers, blocks, `repeat` and scans."""
+"""Lowering bodies onto the engine: their entries, and the calls of layers, blocks and `repeat` in them."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,79 +7,32 @@ from inspect import Parameter
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
-from engine import registry, scope, sizes
+from engine import registry
 from engine.errors import EngineError
-from engine.nn import init as initializers
 from engine.nn.pieces import Pieces
 from engine.nn.pretrained import pretrained
-from engine.ops.leaves import as_tensor
-from engine.ops.scan import example_axes, scan
-from engine.parameters import Draw, Initializer
-from engine.scope import Place, current_place, join, placed
-from engine.sizes import Size
-from engine.tensor import Operand, ShapeLike, Tensor
+from engine.scope import Place, join, placed
+from engine.tensor import Operand, Tensor
 from specs import limits, signatures, syntax, teachers
+from specs.declarations import declared
 from specs.diagnostics import Faults, Span, suggest
 from specs.inputs import PiecesInput
 from specs.model import Entry
 from specs.names import Definition, Formula, Frame, Scope
-from specs.ownership import Borrowed
+from specs.ownership import Borrowed, place_of
 from specs.pretrained import checkpoint
+from specs.scans import scanned
 from specs.spec import Plugins
-from specs.structure import Assignment, Block, Body, Declaration, Scan, Structure
+from specs.structure import Assignment, Block, Body, Scan, Structure
 from specs.syntax import Call, Expression, Name, Written
 from specs.tensors import TensorEvaluator
-from specs.tree import Node, Scalar
-from specs.values import FAILED, KindName, Values, any_failed, describe
-from specs.weights import INITIALIZERS, FromFile, FromVectors
+from specs.tree import Node
+from specs.values import FAILED, KindName, any_failed, describe
+from specs.weights import INITIALIZERS
 
 _PLACING = {key: signatures.keyword(key) for key in ("name", "share", "init")}
 _REPEATING = {"times": signatures.keyword("times", int, Parameter.empty), "tied": signatures.keyword("tied", bool)}
-_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 _TARGETS = ("target", "tags", "deprel")  # in losses and metrics, each follows its prediction
-_TRIED_CELLS = 10_000
-
-
-def _checked_init(init: Initializer | None, shape: Sequence[Size], is_lookup: bool) -> Initializer:
-    """The initialiser to use. A small parameter tries it now, so that `check` finds one that does not fit."""
-    init = init or current_place().init or initializers.glorot()
-    if isinstance(init, FromVectors) and not (is_lookup and len(shape) == 2):
-        raise EngineError("`vectors` needs a lookup whose rows have one axis")
-    known = tuple(size for size in shape if isinstance(size, int) and size > 0)
-    if (
-        len(known) == len(shape)
-        and sizes.estimate(sizes.product(known)) <= _TRIED_CELLS
-        and not isinstance(init, FromFile)
-    ):
-        init(Draw(known, np.random.default_rng(0), is_lookup))
-    return init
-
-
-def _shape(shape: ShapeLike) -> list[Size]:
-    return list(shape) if isinstance(shape, Sequence) else [shape]
-
-
-def _parameter(name: str, *, shape: ShapeLike, init: Initializer | None = None, frozen: bool = False) -> Tensor:
-    return scope.parameter(name, _shape(shape), _checked_init(init, _shape(shape), False), frozen=frozen)
-
-
-def _lookup(
-    name: str,
-    *,
-    rows: Size,
-    shape: ShapeLike,
-    init: Initializer | None = None,
-    frozen: bool = False,
-    sparse: bool = True,
-) -> Tensor:
-    init = _checked_init(init, [rows, *_shape(shape)], True)
-    return scope.lookup(name, rows, _shape(shape), init, frozen=frozen, sparse=sparse)
-
-
-class _Abandoned(Exception):
-    """Leaves the engine's scan when the body has a fault."""
 
 
 class Lowering(TensorEvaluator):
@@ -113,7 +65,7 @@ class Lowering(TensorEvaluator):
         defined = []
         for one in body.declarations:
             needs = partial(self.needs, one.options, Frame(scope)) if one.options else tuple
-            defined.append(Definition(one.name, one.span, one.kind, partial(self.declare, one, scope), needs))
+            defined.append(Definition(one.name, one.span, one.kind, partial(declared, self, one, scope), needs))
             scope.define(one.name, defined[-1], self.faults)
         for assignment in body.assignments:
             defined += self.define_entry(assignment, scope)
@@ -149,8 +101,17 @@ class Lowering(TensorEvaluator):
         frame = Frame(scope, formula.name, self.structure.slots(formula.expression))
         with placed(replace(scope.place, site=join(scope.place.site, formula.name))):
             if isinstance(formula.expression, Scan):
-                return self.scan(formula.expression, frame)
+                return scanned(self, formula.expression, frame)
             return self.evaluate(formula.expression, frame)
+
+    def operand(self, formula: Formula, scope: Scope, what: str) -> Any:
+        return self.checked(self.formula(formula, scope), formula, scope, what)
+
+    def checked(self, value: Any, formula: Formula, scope: Scope, what: str) -> Any:
+        """The value, if it can be made a tensor."""
+        if value is FAILED or signatures.accepts(Operand, value):
+            return value
+        return self.report([signatures.mismatch(formula.expression.span, what, Operand, value)], Frame(scope))
 
     def assigned(self, assignment: Assignment, scope: Scope) -> Any:
         value, names = self.formula(assignment.formula, scope), assignment.names
@@ -164,18 +125,6 @@ class Lowering(TensorEvaluator):
                 origin = self.origin(span, Frame(scope, name), part.origin.function if part.origin else "")
                 self.entries[origin.entry] = Entry(part, origin)
         return value
-
-    def declare(self, declaration: Declaration, scope: Scope) -> Any:
-        if (call := declaration.options) is None:
-            return FAILED
-        function: Callable[..., Tensor] = _lookup if declaration.kind == "lookup" else _parameter
-        parameters = {key: one for key, one in signatures.parameters_of(function).items() if key != "name"}
-        frame = Frame(scope, declaration.name)
-        with placed(scope.place):
-            options = self.arguments(call, parameters, frame, f"the {declaration.kind} `{declaration.name}`")
-            if options is FAILED:
-                return FAILED
-            return self.apply(call, frame, declaration.kind, lambda: function(declaration.name, **options))
 
     def certain_operands(self, expression: Expression, frame: Frame) -> Sequence[Expression]:
         if isinstance(expression, Scan):
@@ -301,46 +250,10 @@ class Lowering(TensorEvaluator):
                 found[key] = self.setting(expression, str, frame) if is_text else self.passed_on(expression, frame)
             else:
                 found[key] = self.argument(expression, parameters[key].annotation, frame, f"`{key}` of `{name}`")
-        place = self.place(placing, frame, frame.slots.get(call.parsed, ""))
+        place = place_of(self, placing, frame, frame.slots.get(call.parsed, ""))
         if faults or place is FAILED:
             return None
         return found, {key: found.pop(key) for key in extra if key in found}, place
-
-    def path(self, expression: Expression, frame: Frame, key: str) -> Any:
-        """The value of `name=` or `share=`: a path, with or without quotes."""
-        value: Any
-        if isinstance(expression, Written) and isinstance(expression.node, Scalar):
-            value = expression.node.text
-        elif isinstance(expression, Name) and getattr(frame.scope.find(expression.name), "kind", "") not in (
-            "var",
-            "argument",
-        ):
-            value = expression.name
-        elif (value := self.evaluate(expression, frame)) is FAILED:
-            return FAILED
-        if value is not None and not (isinstance(value, str) and _PATH.fullmatch(value)):
-            message = f'`{key}` needs a name or a path such as "encoder/0", but found {describe(value)}'
-            return self.fault(expression.span, frame, message)
-        return value and str(value)
-
-    def place(self, placing: Mapping[str, Expression], frame: Frame, slot: str) -> Any:
-        name, share = (self.path(placing[key], frame, key) if key in placing else None for key in ("name", "share"))
-        init = self.argument(placing["init"], Initializer | None, frame, "`init`") if "init" in placing else None
-        if any_failed([name, share, init]):
-            return FAILED
-        outer = frame.scope.place
-        site = join(outer.site, frame.entry, slot)
-        place = replace(
-            outer, path=join(outer.path, name or join(frame.entry, slot)), site=site, init=init or outer.init
-        )
-        if share is None:
-            return place
-        if name or init:
-            message = f"`{'name' if name else 'init'}` is for a call's own parameters, but with `share` it has none"
-            return self.fault(placing["name" if name else "init"].span, frame, message)
-        holder = next((one for one in frame.scope.chain() if share.partition("/")[0] in one.owners), self.root)
-        span = placing["share"].span.through(frame.scope.calls)
-        return Borrowed(join(holder.place.path, share), site, None, outer.steps, span=span)
 
     def placed_call(self, call: Call, name: str, frame: Frame) -> Any:
         if call.parsed not in frame.slots and self.structure.owns_parameters(name):
@@ -433,63 +346,3 @@ class Lowering(TensorEvaluator):
             for now, then in zip((len(self.nodes), self.block_calls), before, strict=True):
                 self.check_size(now + (now - then) * (times - turn - 1) * (turn > 0), call.span)
         return value
-
-    # Scans
-
-    def scan(self, rule: Scan, frame: Frame) -> Any:
-        outer, given = frame.scope, [*rule.over, *rule.state]
-        starts = [self.operand(one.formula, outer, f"`{one.names[0][0]}`") for one in given]
-        flags = {key: signatures.keyword(key, bool) for key in ("reverse", "carry")}
-        options = self.arguments(rule.options, {"steps": signatures.keyword("steps", Size), **flags}, frame, "a scan")
-        is_list = False
-        stops: Any = None
-
-        def step(slices: Sequence[Any], states: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            nonlocal is_list, stops
-            place = replace(current_place(), path=join(outer.place.path, frame.entry))
-            scope = Scope(outer, place, outer.calls)
-            for one, value in zip(given, [*slices, *states], strict=True):
-                name, span = one.names[0]
-                scope.define(name, Definition(name, span, "scan variable", value=value), self.faults)
-            self.run_body(self.define_body(rule.body, scope), scope)
-            following = [self.operand(formula, scope, "a next state") for formula in rule.next]
-            returned = self.formula(rule.returns, scope)
-            is_list = isinstance(returned, list)
-            results = [self.checked(x, rule.returns, scope, "`returns`") for x in (returned if is_list else [returned])]
-            stops = rule.until and self.operand(rule.until, scope, "`until`")
-            if any_failed([*slices, *states, *following, *results, stops]) or options is FAILED:
-                raise _Abandoned
-            return following, results
-
-        def run() -> Any:
-            names = [one.names[0][0] for one in rule.state]
-            over, state = starts[: len(rule.over)], starts[len(rule.over) :]
-            rows = None if over else example_axes(state)
-            until = (lambda *_: as_tensor(stops)) if rule.until else None
-            try:
-                stacked = scan(step, over, state, rows=rows, until=until, names=names, **options)[1]
-            except EngineError as error:
-                subjects = [*(f"state {name} " for name in names), "until "]
-                for subject, formula in zip(subjects, [*rule.next, rule.until], strict=True):
-                    if formula and error.message.startswith(subject):
-                        return self.fault(formula.expression.span, frame, error.message)
-                raise
-            return Values(stacked) if is_list else stacked[0]
-
-        try:
-            if options is FAILED or any_failed(starts):
-                step([FAILED] * len(rule.over), [FAILED] * len(rule.state))
-            if options.get("carry"):
-                self.carries.append(rule.span.through(outer.calls))
-            return self.apply(rule, frame, "scan", run)
-        except _Abandoned:
-            return FAILED
-
-    def operand(self, formula: Formula, scope: Scope, what: str) -> Any:
-        return self.checked(self.formula(formula, scope), formula, scope, what)
-
-    def checked(self, value: Any, formula: Formula, scope: Scope, what: str) -> Any:
-        """The value, if it can be made a tensor."""
-        if value is FAILED or signatures.accepts(Operand, value):
-            return value
-        return self.report([signatures.mismatch(formula.expression.span, what, Operand, value)], Frame(scope))

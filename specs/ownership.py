@@ -1,13 +1,22 @@
 """Who owns each parameter. Entries come in any order, so one that shares may be lowered before the owner."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from engine.errors import EngineError, current_origin
 from engine.parameters import Collection, Initializer, Parameter
-from engine.scope import Place, current_place
+from engine.scope import Place, current_place, join
 from engine.sizes import Size
 from specs.diagnostics import Faults, Span, at_origin, suggest
+from specs.evaluator import Evaluator
+from specs.names import Definition, Frame
+from specs.syntax import Expression, Name, Written
+from specs.tree import Scalar
+from specs.values import FAILED, any_failed, describe
+
+_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +24,44 @@ class Borrowed(Place):
     """A place whose parameters are another's, as are those of every place made from it."""
 
     span: Span
+
+
+def _is_constant(definition: Definition | None) -> bool:
+    return definition is not None and definition.kind in ("var", "argument")
+
+
+def _path(evaluator: Evaluator, expression: Expression, frame: Frame, key: str) -> Any:
+    """The value of `name=` or `share=`: a path, with or without quotes."""
+    value: Any
+    if isinstance(expression, Written) and isinstance(expression.node, Scalar):
+        value = expression.node.text
+    elif isinstance(expression, Name) and not _is_constant(frame.scope.find(expression.name)):
+        value = expression.name
+    elif (value := evaluator.evaluate(expression, frame)) is FAILED:
+        return FAILED
+    if value is not None and not (isinstance(value, str) and _PATH.fullmatch(value)):
+        message = f'`{key}` needs a name or a path such as "encoder/0", but found {describe(value)}'
+        return evaluator.fault(expression.span, frame, message)
+    return value and str(value)
+
+
+def place_of(evaluator: Evaluator, placing: Mapping[str, Expression], frame: Frame, slot: str) -> Any:
+    """Where a call keeps its parameters, given its `name`, `share` and `init`; or `FAILED`."""
+    name, share = (_path(evaluator, placing[key], frame, key) if key in placing else None for key in ("name", "share"))
+    init = evaluator.argument(placing["init"], Initializer | None, frame, "`init`") if "init" in placing else None
+    if any_failed([name, share, init]):
+        return FAILED
+    outer = frame.scope.place
+    site = join(outer.site, frame.entry, slot)
+    place = replace(outer, path=join(outer.path, name or join(frame.entry, slot)), site=site, init=init or outer.init)
+    if share is None:
+        return place
+    if name or init:
+        message = f"`{'name' if name else 'init'}` is for a call's own parameters, but with `share` it has none"
+        return evaluator.fault(placing["name" if name else "init"].span, frame, message)
+    holder = next((one for one in frame.scope.chain() if share.partition("/")[0] in one.owners), evaluator.root)
+    span = placing["share"].span.through(frame.scope.calls)
+    return Borrowed(join(holder.place.path, share), site, None, outer.steps, span=span)
 
 
 class Ledger(Collection):

@@ -13,9 +13,6 @@ from engine.optim.step import Step
 from engine.parameters import Collection
 from runner.errors import RunnerError
 
-# For each version of control groups: the file with the limit, and the entry of memory.stat for what cannot be freed.
-_GROUPS = {"/sys/fs/cgroup/memory.max": "anon", "/sys/fs/cgroup/memory/memory.limit_in_bytes": "total_rss"}
-
 
 def _entry(path: Path, name: str) -> int:
     if match := re.search(rf"^{name}:?\s+(\d+)", path.read_text(), re.MULTILINE):
@@ -23,26 +20,46 @@ def _entry(path: Path, name: str) -> int:
     raise ValueError(name)
 
 
-def _bounds() -> Iterator[int]:
+def _group_folders(system: Path) -> Iterator[tuple[Path, str, str]]:
+    """The control group of this process and each above it, with the names of its limit and of what it cannot free.
+
+    Slurm and systemd set the limit far down the tree. A container sees its own group as the top.
+    """
+    top = system / "sys/fs/cgroup"
+    for line in (system / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        for folder in (group, *group.parents):
+            if not controllers:
+                yield top / folder, "memory.max", "anon"
+            elif "memory" in controllers.split(","):  # version 1
+                yield top / "memory" / folder, "memory.limit_in_bytes", "total_rss"
+
+
+def _bounds(system: Path) -> Iterator[int]:
     """What each source of limits that this system has says is left."""
     absent = suppress(OSError, ValueError, AttributeError)
     with absent:
         yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with absent:
-        yield _entry(Path("/proc/meminfo"), "MemAvailable") * 1024
-    for limit, used in _GROUPS.items():
-        with absent:
-            yield int(Path(limit).read_text()) - _entry(Path(limit).with_name("memory.stat"), used)
+        yield _entry(system / "proc/meminfo", "MemAvailable") * 1024
+    with absent:
+        for folder, limit, used in _group_folders(system):
+            with absent:
+                yield int((folder / limit).read_text()) - _entry(folder / "memory.stat", used)
     if sys.platform != "win32":
         import resource
 
-        if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-            yield address_space
+        for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+            if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                with absent:
+                    most -= _entry(system / "proc/self/status", used) * 1024
+                yield most
 
 
-def available() -> float:
+def available(system: Path = Path("/")) -> float:
     """Bytes; infinite where the system does not say."""
-    return min(_bounds(), default=math.inf)
+    return max(min(_bounds(system), default=math.inf), 0)
 
 
 def _amount(count: float) -> str:

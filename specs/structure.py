@@ -19,6 +19,11 @@ from specs.tree import Broken, Items, Node, Scalar, Table
 
 _ARGUMENT = re.compile(r"\s*+((?:\s*+[^=\s])*+)\s*(?:=(.*))?", re.DOTALL)
 _BODY = ("parameters", "lookups", "graph")
+_SCAN_TABLES, _SCAN_OPTIONS = ("over", "state", "graph", "next"), ("steps", "reverse", "carry")
+SCAN_KEYS = ("type", *_SCAN_TABLES, "returns", "until", *_SCAN_OPTIONS)
+BLOCK_KEYS = ("args", *_BODY, "returns")
+OUTPUT_KEYS = ("value", "as")
+_BY_NAME = "write NAME: … for each, with a colon and no dashes"
 
 
 @dataclass(frozen=True)
@@ -119,7 +124,7 @@ class Structure:
     def read_body(self, owner: Table) -> Body:
         body = Body()
         for key in _BODY:
-            if (table := as_table(owner.get(key), f"`{key}`", self.faults)) is None:
+            if (table := as_table(owner.get(key), f"`{key}`", self.faults, _BY_NAME)) is None:
                 body.is_partial |= owner.get(key) is not None
                 continue
             for name, node in table.present():
@@ -139,9 +144,10 @@ class Structure:
         kind = node.get("type") if isinstance(node, Table) else None
         if not isinstance(node, Table) or not isinstance(kind, Scalar) or kind.text != "scan" or self.own_scan:
             return parse(node)
-        known = ("type", "over", "state", "graph", "next", "returns", "until", "steps", "reverse", "carry")
-        table = with_known_keys(node, "a scan", known, self.faults)
-        parts = {key: as_table(table.get(key), f"`{key}`", self.faults, "write NAME: expression") for key in known[1:5]}
+        table = with_known_keys(node, "a scan", SCAN_KEYS, self.faults)
+        parts = {
+            key: as_table(table.get(key), f"`{key}`", self.faults, "write NAME: expression") for key in _SCAN_TABLES
+        }
         over, state, following = (
             dict(one.present()) if (one := parts[key]) else {} for key in ("over", "state", "next")
         )
@@ -166,7 +172,9 @@ class Structure:
             spans = parts[key] or table
             return [Assignment([(x, spans.key_span(x))], Formula(f"{name}/{key}/{x}", parse(nodes[x]))) for x in nodes]
 
-        options = keywords_of(replace(table, values={key: table.values[key] for key in known[7:] if table.get(key)}))
+        options = keywords_of(
+            replace(table, values={key: table.values[key] for key in _SCAN_OPTIONS if table.get(key)})
+        )
         return Scan(
             kind.span,
             assignments("over", over),
@@ -183,7 +191,7 @@ class Structure:
         owner = f"the block `{name}`"
         if (table := as_table(node, owner, self.faults, "give it `args` and `returns`")) is None:
             return Block(name, span, {}, {}, Body(), Formula("returns", Invalid(span)), is_broken=True)
-        table = with_known_keys(table, owner, ("args", *_BODY, "returns"), self.faults)
+        table = with_known_keys(table, owner, BLOCK_KEYS, self.faults)
         if (returns := table.get("returns")) is None:
             self.faults.at(span, f"{owner} needs `returns`")
         listed = table.get("args")
@@ -224,7 +232,7 @@ class Structure:
     def read_output(self, label: str, node: Node) -> OutputRule:
         target = None
         if isinstance(node, Table) and "type" not in node.values:
-            table = with_known_keys(node, "an output", ("value", "as"), self.faults)
+            table = with_known_keys(node, "an output", OUTPUT_KEYS, self.faults)
             if table.get("value") is None:
                 self.faults.at(node.span, f"the output `{label}` needs `value`")
             node, target = table.get("value") or Broken(node.span), table.get("as")

@@ -11,7 +11,7 @@ from engine.optim.settings import gradient_terms, why_dense
 from engine.parameters import Lookup
 from engine.sizes import Size
 from engine.tensor import Tensor
-from runner.console import columns, say
+from runner.console import columns, say, warn
 from runner.errors import RunnerError
 from runner.files import atomic
 from runner.files.names import check_names
@@ -60,6 +60,7 @@ class Report:
             teachers = Teachers()
             teachers.open(spec, required=False)
             self.model = specs.lower(spec, None, teachers.types)
+        warn(self.model.warnings)
         check_names(self.model.collection)
         if spec.sweep:
             check_sweep(spec)

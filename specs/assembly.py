@@ -62,6 +62,7 @@ class _Assembler:
         has_data = any(one.facts is not None for one in inputs.values())
         self.lessons = Lessons(draft.lesson_types, must_know=has_data)
         self.operators: set[str] = set()
+        self.warnings: dict[str, Diagnostic] = {}  # by place
         self.unused_blocks = dict.fromkeys(self.structure.blocks.values())
 
     def new_ledger(self) -> Ledger:
@@ -100,6 +101,7 @@ class _Assembler:
             for span in lowering.carries:
                 message = "`carry` needs batches that continue one another"
                 self.faults.at(span, message, "under `data`, use `format: text` with `order: stream`")
+        self.warnings |= {one.place: one for one in lowering.warnings}
         self.operators |= lowering.used_plugins
         self.unused_blocks = {block: None for block in self.unused_blocks if block not in lowering.used_blocks}
         inputs = lowering.inputs | lowering.companions
@@ -191,6 +193,7 @@ class _Assembler:
             sorted(self.operators),
             self.lessons.found,
             bool(self.lessons.unknown),
+            list(self.warnings.values()),
         )
 
 

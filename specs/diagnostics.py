@@ -113,7 +113,9 @@ class Span:
     def diagnostic(self, message: str, hint: str = "") -> Diagnostic:
         number, start, end = self.source.line_at(self.start)
         notes = tuple(replace(span, via=()).diagnostic(what) for span, what in self.via)
-        text, width = self.source.lines.setdefault(number, self.source.text[start:end]), min(self.end, end) - self.start
+        if number not in self.source.lines:
+            self.source.lines[number] = self.source.text[start:end]
+        text, width = self.source.lines[number], min(self.end, end) - self.start
         return Diagnostic(self.source.name, number, self.start - start + 1, message, hint, text, width, notes)
 
     def error(self, message: str, hint: str = "") -> SpecError:

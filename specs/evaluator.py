@@ -10,16 +10,26 @@ from engine import registry, sizes
 from engine.errors import EngineError, Origin, ShapeError, located
 from engine.scope import Place, join, placed
 from engine.tensor import Tensor
-from specs import limits, signatures, syntax, values
+from specs import habits, limits, signatures, syntax, values
 from specs.diagnostics import Diagnostic, Faults, LimitError, Span, SpecError, near_miss, suggest
 from specs.names import PENDING, Definition, Frame, Scope
 from specs.parser import parse
 from specs.syntax import Call, Expression, Invalid, Keyword, Name, OfVar, Written
 from specs.tree import Node, Scalar, Table
-from specs.values import FAILED, KindName, Quoted, Values, absolute, any_failed, describe
+from specs.values import FAILED, KindName, Quoted, Values, absolute, any_failed, checked_path, describe
 
 _OTHER_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false", "none": "null"}
 _ENGINE_FAULTS = (ArithmeticError, AssertionError, LookupError, MemoryError, TypeError, ValueError)
+
+
+def _whole_literals(expression: Expression, value: Any, annotation: Any) -> Any:
+    """`1e4` as an integer, where no float is allowed. A float that was computed stays one."""
+    expression, allowed = syntax.bare(expression), signatures.members(annotation)
+    if isinstance(expression, syntax.List) and isinstance(value, list) and (item := signatures.item_type(annotation)):
+        return Values([_whole_literals(part, one, item) for part, one in zip(expression.parts, value, strict=True)])
+    if isinstance(expression, syntax.Constant) and isinstance(value, float) and int in allowed and float not in allowed:
+        return int(value) if value.is_integer() and abs(value) < limits.INTEGER else value
+    return value
 
 
 class Evaluator:
@@ -31,6 +41,7 @@ class Evaluator:
         self.top = Frame(self.root)
         self.active: dict[Definition, Iterator[Definition]] = {}  # being computed, each waiting for the next
         self.variables: dict[str, Callable[[], Expression]] = {}  # parsed only if used bare
+        self.evaluations = 0  # of expressions, and of the items of lists
         if isinstance(variables, Table):
             for name, node in variables.values.items():
                 self.define_var(name, variables.key_span(name), node)
@@ -65,7 +76,9 @@ class Evaluator:
         """Run engine code on behalf of an expression."""
         try:
             with located(self.origin(expression.span, frame, function)):
-                return action()
+                value = action()
+            self.count(len(value) if isinstance(value, list) else 0, expression.span)
+            return value
         except EngineError as error:
             hint = self.shapes_hint(expression, frame) if isinstance(error, ShapeError) else ""
             return self.fault(expression.span, frame, error.message, hint)
@@ -138,7 +151,8 @@ class Evaluator:
         if name.name.lower() in _OTHER_WORDS:
             hint = f"write {_OTHER_WORDS[name.name.lower()]}"
         elif not hint.startswith("did"):
-            hint = f"to call the function, write {name.name}(…)" if self.is_kind(name.name) else ""
+            function = name.name if self.is_kind(name.name) else habits.renamed(name.name, registry.functions)
+            hint = f"to call the function, write {function}(…)" if function else ""
         return self.fault(name.span, frame, f"`{name.name}` is not defined", hint or self.var_hint(frame))
 
     def var_hint(self, frame: Frame) -> str:
@@ -148,7 +162,14 @@ class Evaluator:
 
     # Expressions
 
+    def count(self, evaluations: int, span: Span, foreseen: int = 0) -> None:
+        """Bound the work that makes no graph, such as arithmetic on constants in nested repeats."""
+        self.evaluations += evaluations
+        if self.evaluations + foreseen > limits.EVALUATIONS:
+            raise limits.passed(span, "building the graph would evaluate too many values", limits.EVALUATIONS)
+
     def evaluate(self, expression: Expression, frame: Frame) -> Any:
+        self.count(1, expression.span)
         match expression:
             case syntax.Constant() | syntax.Evaluated():
                 return expression.value
@@ -268,7 +289,7 @@ class Evaluator:
         message = (
             f"there is no {what} `{call.name}`" if call.name else f"this mapping needs a `type` to name the {what}"
         )
-        return call.name_span.error(message, suggest(call.name, known))
+        return call.name_span.error(message, habits.hint(call.name, list(known)))
 
     def build(
         self, call: Call, frame: Frame, what: str, table: Mapping[str, Callable[..., Any]]
@@ -298,29 +319,20 @@ class Evaluator:
         """A value for something of the given type, as yet unchecked."""
         while isinstance(expression, OfVar):
             expression, frame = expression.parts[0], self.top
-        if signatures.is_textual(annotation):
+        word = named.name if isinstance(named := syntax.bare(expression), Name) else ""
+        is_choice = word in signatures.choices(annotation) and frame.scope.find(word) is None  # `padding: same`
+        if is_choice or signatures.is_textual(annotation):
             if isinstance(expression, Written) and isinstance(node := expression.node, Scalar):
                 return Quoted.within(node.text, node.span_of(0, 0).source.folder)
             if isinstance(expression, Name) and frame.scope.find(expression.name) is None:
                 message = f"`{expression.name}` is not defined"
                 return self.fault(expression.span, frame, message, f'in a call, text needs quotes: "{expression.name}"')
-        value = self.evaluate(expression, frame)
-        allowed = signatures.members(annotation)
-        is_literal = isinstance(syntax.bare(expression), syntax.Constant) and isinstance(value, float)
-        if (
-            is_literal
-            and int in allowed
-            and float not in allowed
-            and value.is_integer()
-            and abs(value) < limits.INTEGER
-        ):
-            return int(value)  # 1e4 steps
-        return value
+        return _whole_literals(expression, self.evaluate(expression, frame), annotation)
 
     def argument(self, expression: Expression, annotation: Any, frame: Frame, what: str) -> Any:
         value = self.setting(expression, annotation, frame)
         if isinstance(value, Quoted) and Path in signatures.members(annotation):
-            return absolute(value, value.folder)
+            return self.guarded(frame, lambda: absolute(checked_path(value, expression.span), value.folder))
         if value is FAILED or signatures.accepts(annotation, value):
             return value
         with located(self.origin(expression.span, frame, "")):

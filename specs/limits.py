@@ -14,6 +14,9 @@ NESTING = 32  # of blocks, and of `extends`
 INTEGER = 2**63
 REPEAT = 1000
 GRAPH_NODES = 1_000_000
+EVALUATIONS = 10 * GRAPH_NODES
+AXES = 32  # NumPy has 64, and a convolution or a gradient may need more than its operands
+CELLS = 2**48  # of a tensor, for one example; leaves room to count its bytes in 64 bits
 
 # Enough for the deepest expression in each of the deepest blocks.
 _FRAMES = 8 * EXPRESSION_DEPTH * NESTING
@@ -32,6 +35,7 @@ def deep_stack(span: Span) -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        raise passed(span, "blocks, vars or entries refer to one another too deep", f"{NESTING} blocks") from None
+        message = "too long a chain of entries is used before it is defined; list each after those that it uses"
+        raise LimitError(span.diagnostic(message)) from None
     finally:
         sys.setrecursionlimit(before)

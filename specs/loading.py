@@ -89,6 +89,14 @@ def _without_sweep(document: Table) -> Table:
     return replace(document, values={key: node for key, node in document.values.items() if key != "sweep"})
 
 
+def _report_missing(document: Table, key: str, faults: Faults) -> None:
+    for section, node in document.present():
+        if isinstance(node, Table) and key in node.values and key not in document.values:
+            message = f"a spec needs `{key}`, and this one is inside `{section}`"
+            return faults.at(node.key_span(key), message, "take away its indent")
+    return faults.at(document.key_span(key), f"a spec needs `{key}`")
+
+
 def _validated(written: Table, path: Path | None, plugins: Plugins, faults: Faults) -> Spec:
     document = pasted(written, faults)
     as_table(document.get("vars"), "`vars`", faults)
@@ -100,7 +108,7 @@ def _validated(written: Table, path: Path | None, plugins: Plugins, faults: Faul
     )
     header = reader.section(Header, own, "a spec", document.span)
     data = FAILED if document.get("data") else InlineData.model_construct(train=Split())
-    if table := as_table(document.get("data"), "`data`", faults):
+    if table := as_table(document.get("data"), "`data`", faults, "write {train: FILE}"):
         data = reader.evaluator.guarded(reader.frame, partial(read_data, reader, table, document.key_span("data")))
     inputs = read_inputs(reader, document.get("inputs"), data)
     if isinstance(section := document.get("inputs"), Table):
@@ -111,7 +119,7 @@ def _validated(written: Table, path: Path | None, plugins: Plugins, faults: Faul
     sweep = read_sweep(reader, document, written)
     for key in ("inputs", "loss"):
         if (node := document.get(key)) is None or (isinstance(node, Table) and not any(node.present())):
-            faults.at(document.key_span(key), f"a spec needs `{key}`")
+            _report_missing(document, key, faults)
     if faults:
         assemble(Draft(document, "float32", data, inputs, train, plugins), None)
         raise SpecError()

@@ -32,6 +32,7 @@ from specs.weights import INITIALIZERS
 
 _PLACING = {key: signatures.keyword(key) for key in ("name", "share", "init")}
 _REPEATING = {"times": signatures.keyword("times", int, Parameter.empty), "tied": signatures.keyword("tied", bool)}
+_NORMS = ("layer_norm", "rms_norm", "batch_norm", "instance_norm")
 _TARGETS = ("target", "tags", "deprel")  # in losses and metrics, each follows its prediction
 
 
@@ -273,6 +274,9 @@ class Lowering(TensorEvaluator):
             return FAILED
         if arguments.get("carry"):
             self.carries.append(call.span.through(frame.scope.calls))
+        if name in _NORMS and self.structure.is_layer(name) and (eps := arguments.get("eps") or 0) >= 1:
+            hint = "the width is inferred, so leave it out"  # PyTorch's layers take it first
+            self.warnings.append(call.span.diagnostic(f"the `eps` of {name} is {describe(eps)}", hint))
         function = self.definition_of(name)
         complete = self.with_checkpoint if function is pretrained else dict
         with placed(place):
@@ -330,7 +334,7 @@ class Lowering(TensorEvaluator):
             return self.fault(call.span, frame, f"`repeat` needs a value to pass through `{name}`")
         value = arguments[keys[0]]
         for turn in range(times):
-            before = len(self.nodes), self.block_calls
+            before, evaluated = (len(self.nodes), self.block_calls), self.evaluations
             here = replace(place, site=join(place.site, str(turn)))
             if not options.get("tied"):
                 here = replace(here, path=join(place.path, str(turn)))
@@ -343,6 +347,8 @@ class Lowering(TensorEvaluator):
                 message = f"`{name}` returns {len(results)} values, but `repeat` gave it only {len(keys)} to replace"
                 return self.fault(call.span, frame, message)
             arguments.update(zip(keys, results, strict=False))
+            left = (times - turn - 1) * (turn > 0)  # the first turn may also make what the others reuse
             for now, then in zip((len(self.nodes), self.block_calls), before, strict=True):
-                self.check_size(now + (now - then) * (times - turn - 1) * (turn > 0), call.span)
+                self.check_size(now + (now - then) * left, call.span)
+            self.count(1, call.span, foreseen=(self.evaluations - evaluated) * left)
         return value

@@ -14,10 +14,11 @@ from specs.reader import open_source, read, read_document
 from specs.schema import Section
 from specs.training import TrainSettings
 from specs.tree import Items, Node, Scalar, Table, describe, is_null, walk
+from specs.values import absolute, checked_path
 
 _KIND = re.compile(r"\s*([^\W\d]\w*|\$\{\w+\})\s*(\(.*)?", re.DOTALL)
 _KEY_PART = re.compile(r'"([^"]*)"|([^.="]+)')
-_OF_SCANS = ("over", "state", "next", "graph", "parameters", "lookups")
+_OF_SCANS = ("over", "state", "next", "graph")
 _SHORTHANDS = {
     name: field.annotation.shorthand
     for name, field in TrainSettings.model_fields.items()
@@ -118,10 +119,9 @@ class _Bases:
         self.documents[chain[-1]] = replace(document, values=own)
 
     def add_base(self, node: Node, chain: tuple[str, ...]) -> None:
-        if not isinstance(node, Scalar) or not node.text or "\0" in node.text:
+        if not isinstance(node, Scalar) or not node.text:
             raise node.span.error(f"`extends` needs a path or a list of paths, but found {describe(node)}")
-        path = node.span.source.folder / os.path.expanduser(node.text)
-        real = os.path.realpath(path)
+        real = os.path.realpath(absolute(checked_path(node.text, node.span), node.span.source.folder))
         if real in chain:
             names = [Path(one).name for one in (*chain[chain.index(real) :], real)]
             raise node.span.error(f"`extends` goes in a cycle: {' -> '.join(names)}")

@@ -51,3 +51,4 @@ class Model:
     operators: Sequence[str] = ()  # the custom operators that it calls, sorted
     lessons: Mapping[str, Lesson] = field(default_factory=dict)  # what it takes from teachers, by feed
     is_partial: bool = False  # some lesson's type is unknown, so the graphs lack all that depends on it
+    warnings: Sequence[Diagnostic] = ()  # of what is valid, but hardly meant

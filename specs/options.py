@@ -184,6 +184,9 @@ def _explained(
         what, annotation, value = f"each of `{key}`", signatures.item_type(annotation), value[position]
         if key in bound and isinstance(listed := syntax.bare(bound[key]), syntax.List):
             span = listed.parts[position].span
+        if key == "shape" and value in (None, -1):
+            hint = "leave out the batch axis; for an axis whose length varies, write a name such as `time`"
+            return span.diagnostic(f"{what} needs a size, but found {describe_value(value)}", hint)
     if error["type"].endswith("_type") or error["type"] in ("literal_error", "is_instance_of"):
         return signatures.mismatch(span, what, annotation, value)
     demand = error["msg"].partition(" should ")[2].replace(" after validation", "").partition(", not")[0]

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from specs import limits, syntax
+from engine import registry
+from specs import habits, limits, syntax
 from specs.diagnostics import Span, SpecError
 from specs.scanner import name_character
 from specs.syntax import Call, Constant, Expression, Invalid, Keyword, Name, Operation, Written
-from specs.tree import Broken, Items, Node, Scalar, Table, describe, scalar_value
+from specs.tree import LEADING_ZERO_HINT, Broken, Items, Node, Scalar, Table, describe, scalar_value
 
 E = TypeVar("E", bound=Expression)
 
@@ -40,6 +41,9 @@ _HINTS = {
     **dict.fromkeys(("not", "!"), "write ~(a)"),
     **dict.fromkeys("‘’“”", "use the straight quotes \" or '"),
     **dict.fromkeys("\"'", "the quote is not closed"),
+    "×": "write *",
+    **dict.fromkeys("−–—", "write -"),
+    "$": "a var is written bare, or pasted as ${name}",
     "^": "for a power, write **",
     "=": "to compare, write ==",
     "for": "expressions have no loops; use repeat or a scan",
@@ -155,7 +159,9 @@ class _Parser:
                 self.at += 1
                 found = syntax.Attribute(self.since(start), [found], name.text, self.since(name.start))
             elif self.token.text == "(":
-                hint = f"write {found.name}(x, …)" if isinstance(found, syntax.Attribute) else ""
+                hint = "a layer takes its input first: linear(x, size=8)" if isinstance(found, Call) else ""
+                if isinstance(found, syntax.Attribute):
+                    hint = habits.call_hint(found.name, registry.functions | registry.layers)
                 raise self.since(start).error("only the name of a function or block can be called", hint)
             else:
                 return found
@@ -233,7 +239,7 @@ class _Parser:
 def _number(text: str, span: Span) -> float:
     digits = re.sub(r"(?<=[0-9])_(?=[0-9])", "", text)
     if re.fullmatch(r"0[0-9]+", digits):
-        raise span.error(f"the number `{text}` has a leading zero", "drop the zero, or any comma between thousands")
+        raise span.error(f"the number `{text}` has a leading zero", LEADING_ZERO_HINT)
     value: float | str = scalar_value(digits)
     if isinstance(value, str):
         raise span.error(f"`{text[:40]}` is no number")

@@ -9,7 +9,7 @@ import yaml
 from specs import limits
 from specs.diagnostics import Diagnostic, Faults, LimitError, Source, Span, SpecError, suggest
 from specs.scanner import EventParser, name_character
-from specs.tree import Broken, Items, Node, Scalar, Table, children
+from specs.tree import LEADING_ZERO_HINT, Broken, Items, Node, Scalar, Table, children
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -19,6 +19,8 @@ _MARKS = {
 }
 _LEADING_ZERO = re.compile(r"[-+]?0[0-9]{1,62}")  # a sha256 has 64 digits
 _ASSIGNMENT = re.compile(r"""(\s*(?:- +)*(?:[^\s:#'"{\[][^:#]*: +|- +))(\S.*?)(\s+#.*)?""")
+_FOREIGN_LINE = re.compile(r"^[ \t]*+(//|```)", re.MULTILINE)
+_INDENT_HINT = "check the indents of this line and the one above, and that brackets and quotes above are closed"
 
 
 def _too_large(name: str) -> LimitError:
@@ -70,6 +72,7 @@ class _Composer:
         self.source, self.start, self.faults = source, start, faults
         self.parser = EventParser(source.text[start:])
         self.anchors: dict[str, Node | None] = {}  # None while the anchored node is still open
+        self.merged_keys = 0  # `<<` copies, so its work is counted as it goes
 
     def span(self, event: yaml.Event) -> Span:
         assert event.start_mark is not None
@@ -86,8 +89,11 @@ class _Composer:
             return None
         node = self.node(self.next(), 0)
         self.next()
-        if not isinstance(event := self.next(), yaml.StreamEndEvent):
-            raise self.span(event).error("a spec is one YAML document, but a second starts here")
+        while not isinstance(event := self.next(), yaml.StreamEndEvent):  # a closing `---` starts an empty one
+            if self.node(self.next(), 0) is not None:
+                hint = "put each in a file of its own; one can name another under `extends`"
+                raise self.span(event).error("a spec is one YAML document, but a second starts here", hint)
+            self.next()
         return node
 
     def node(self, event: yaml.Event, depth: int) -> Node | None:
@@ -140,7 +146,7 @@ class _Composer:
             self.faults.at(owner, missing, hint)
             return Broken(owner)
         if isinstance(node, Scalar) and not node.style and _LEADING_ZERO.fullmatch(node.text):
-            hint = f'drop the zero, or any comma between thousands; for text, write "{node.text}"'
+            hint = f'{LEADING_ZERO_HINT}; for text, write "{node.text}"'
             self.faults.at(node.span, f"the number `{node.text}` has a leading zero", hint)
             return Broken(node.span)
         return node
@@ -179,6 +185,9 @@ class _Composer:
         bases, span = values.pop("<<"), keys.pop("<<")
         for base in children(bases) if isinstance(bases, Items) else [bases]:
             if isinstance(base, Table):
+                self.merged_keys += len(base.values)
+                if self.merged_keys > limits.YAML_NODES:
+                    raise limits.passed(span, "aliases expand to too many nodes", limits.YAML_NODES)
                 for name, value in base.values.items():
                     values.setdefault(name, value)
                     keys.setdefault(name, base.key_span(name))
@@ -207,7 +216,30 @@ def _quoted_line(span: Span) -> str:
     except (yaml.YAMLError, ValueError, OverflowError):
         doubled = match[2].replace("'", "''")
         return f"if this is one value, put it in quotes: {match[1].lstrip()}'{doubled}'"
-    return "check that the line is indented like its neighbours, and that brackets and quotes above are closed"
+    return _INDENT_HINT
+
+
+def _explained(error: yaml.MarkedYAMLError, source: Source, start: int) -> SpecError:
+    """PyYAML's error, at the place and in the words of the slip that causes it."""
+    at, opened = (start + mark.index if mark else None for mark in (error.problem_mark, error.context_mark))
+    span = Span(source, at or 0, (at or 0) + 1)
+    problem = re.sub(r"'?<([a-z ]+)>'?", r"\1", str(error.problem))
+    if foreign := _FOREIGN_LINE.search(source.text, start, source.line_at(span.start)[2]):
+        hint = "a comment starts with #" if foreign[1] == "//" else "remove the fences round the spec"
+        return Span(source, *foreign.span(1)).error(f"invalid YAML: a line cannot start with {foreign[1]}", hint)
+    if "escape" in problem:
+        hint = "in double quotes a backslash starts an escape; use single quotes, or in a path write /"
+        return span.error(f"invalid YAML: {problem}", hint)
+    if "could not find expected ':'" in problem and opened is not None:  # PyYAML notices only on a later line
+        line = Span(source, opened, source.line_at(opened)[2])
+        return line.error("invalid YAML: this line needs a colon and a space after its key", "write KEY: VALUE")
+    hint = "" if "(U+" in problem else _quoted_line(span)
+    if "mapping values" in problem or "expected block end" in problem:
+        hint = hint or _INDENT_HINT
+    is_far = opened is not None and source.line_at(opened) != source.line_at(span.start)
+    if opened is not None and is_far and "block" not in str(error.context):
+        span = span.through([(Span(source, opened, opened + 1), f"{error.context} that starts here")])
+    return span.error(f"invalid YAML: {problem}", hint)
 
 
 def read(source: Source, faults: Faults, start: int = 0) -> Node | None:
@@ -221,17 +253,7 @@ def read(source: Source, faults: Faults, start: int = 0) -> Node | None:
         hint = "if the file is UTF-16, it needs a byte order mark" if not error.character else ""
         raise span.error(f"a spec cannot hold the {name_character(source.text[span.start])}", hint) from None
     except yaml.MarkedYAMLError as error:
-        at, opened = (start + mark.index if mark else None for mark in (error.problem_mark, error.context_mark))
-        span = Span(source, at or 0, (at or 0) + 1)
-        problem = re.sub(r"'?<([a-z ]+)>'?", r"\1", str(error.problem))
-        hint = "" if "(U+" in problem else _quoted_line(span)
-        if (
-            opened is not None
-            and source.line_at(opened) != source.line_at(span.start)
-            and "block" not in str(error.context)
-        ):
-            span = span.through([(Span(source, opened, opened + 1), f"{error.context} that starts here")])
-        raise span.error(f"invalid YAML: {problem}", hint) from None
+        raise _explained(error, source, start) from None
     except (ValueError, OverflowError):  # PyYAML passes these on from `chr` and `int`
         at = start + (composer.parser.pointer if composer else 0)
         raise Span(source, at, at + 1).error("invalid YAML: this escape or directive is out of range") from None

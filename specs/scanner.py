@@ -22,7 +22,7 @@ _INSIDE = re.compile(rf"""[{_BREAKS}]| #|[(\[{{]|[)\]}}]|"[^"\n]*"|'[^'\n]*'""")
 
 
 def name_character(character: str) -> str:
-    return f"{unicodedata.name(character, 'character').lower()} (U+{ord(character):04X})"
+    return f"{unicodedata.name(character, 'control character').lower()} (U+{ord(character):04X})"
 
 
 class EventParser(Reader, Scanner, Parser):

@@ -37,7 +37,7 @@ from specs.schema import (
 )
 from specs.syntax import Attribute, Constant, Expression, Invalid, Name, Operation
 from specs.tree import Broken, Items, Node, Scalar, Table
-from specs.values import FAILED, absolute, any_failed
+from specs.values import FAILED, absolute, any_failed, checked_path
 
 SPLITS = ("train", "valid", "test")
 _NOT_FOR_RUNNING_TEXT = ("split", "max_length", "bos", "eos")
@@ -53,7 +53,7 @@ def _source(reader: OptionReader, node: Node) -> Any:
         return reader.section(Download, node, "a download", node.span)
     if isinstance(node, Broken):
         return FAILED
-    if not isinstance(node, Scalar) or not node.text or "\0" in node.text or tree.is_null(node):
+    if not isinstance(node, Scalar) or not node.text or tree.is_null(node):
         raise node.span.error(f"expected a path or {{url, sha256}}, but found {tree.describe(node)}")
     if node.text.startswith("builtin:"):
         if (name := node.text.removeprefix("builtin:")) not in BUILTINS:
@@ -61,7 +61,7 @@ def _source(reader: OptionReader, node: Node) -> Any:
         return Builtin(name)
     if re.match(r"https?://", node.text):
         raise node.span.error("a download needs the hash of its file", f"write {{url: {node.text}, sha256: …}}")
-    return absolute(node.text, node.span_of(0, 0).source.folder)
+    return absolute(checked_path(node.text, node.span), node.span_of(0, 0).source.folder)
 
 
 def _is_fraction(reader: OptionReader, expression: Expression) -> bool:
@@ -88,6 +88,8 @@ def _rows(node: Items) -> Any:
 
 
 def _split(reader: OptionReader, name: str, node: Node, is_inline: bool) -> Any:
+    if isinstance(node, Scalar) and (percent := re.fullmatch(r"([0-9]{1,2}) ?%", node.text)):
+        raise node.span.error("a share of `train` is written as a fraction", f"write {int(percent[1]) / 100}")
     if isinstance(node, Scalar) and _is_fraction(reader, expression := parse(node)):
         held = reader.evaluator.variables[expression.name]() if isinstance(expression, Name) else None
         if held and any(isinstance(part, Attribute | Invalid) for part in held.walk()):
@@ -128,7 +130,7 @@ def read_data(reader: OptionReader, table: Table, at: Span) -> Any:
     }
     span = tree.span_at(table, ["format" if written_format else "train"])
     if format is None and "train" not in splits:
-        raise at.error("`data` needs `train`")
+        raise at.error("`data` needs `train`", "write train: FILE")
     if format is None:
         format = splits["train"] if splits["train"] is FAILED else _default_format(splits["train"])
     if format is FAILED:
@@ -137,6 +139,8 @@ def read_data(reader: OptionReader, table: Table, at: Span) -> Any:
         raise span.error("the file's extension does not tell its format", f"add `format`: one of {', '.join(FORMATS)}")
     if format not in FORMATS:
         raise span.error(f"there is no format `{format}`", suggest(format, FORMATS))
+    # Rows are no expressions, and may be many: only the place of each split is passed on.
+    table = table.with_values({name: Broken(table.values[name].span) for name in splits})
     return reader.section(FORMATS[format], table, f"`data` of format {format}", at, {**splits, "format": format})
 
 
@@ -208,7 +212,7 @@ def _check_runs(name: str, settings: InputSettings, span: Span, faults: Faults) 
 
 def read_inputs(reader: OptionReader, section: Node | None, data: DataSettings | None) -> dict[str, Any]:
     """Each input's settings, or `FAILED`."""
-    if (table := as_table(section, "`inputs`", reader.faults)) is None:
+    if (table := as_table(section, "`inputs`", reader.faults, "write NAME: TYPE for each, with no dashes")) is None:
         return {}
     guarded, frame = reader.evaluator.guarded, reader.frame
     inputs = {name: guarded(frame, partial(_input, reader, name, node)) for name, node in table.present()}

@@ -13,15 +13,14 @@ from pydantic import ConfigDict, InstanceOf, TypeAdapter, ValidationError
 from engine.nn.pretrained import Checkpoint
 from engine.sizes import Poly
 from engine.tensor import Array, Tensor
-from specs.diagnostics import Diagnostic, Span, near_miss, suggest
+from specs import habits
+from specs.diagnostics import Diagnostic, Span, near_miss
 from specs.syntax import Call, Expression, List, is_null, laid_over
 from specs.values import KindName, describe
 
 Parameters: typing.TypeAlias = Mapping[str, inspect.Parameter]
 
 _STRICT = ConfigDict(strict=True, arbitrary_types_allowed=True)
-_OTHER_NAMES = {"dim": "axis", "dims": "axis", "keepdim": "keepdims", "learning_rate": "lr", "batch_size": "batch"}
-_OTHER_NAMES |= dict.fromkeys(("units", "out_features", "hidden_size"), "size")
 
 
 @cache
@@ -115,9 +114,8 @@ def accepts(annotation: Any, value: Any) -> bool:
 def unknown_key(span: Span, key: str, owner: str, known: Iterable[str], noun: str = "option") -> tuple[Diagnostic, str]:
     """The fault, and the key that was probably meant (or "")."""
     known = list(known)
-    meant = _OTHER_NAMES[key] if _OTHER_NAMES.get(key) in known else near_miss(key, known) or ""
-    hint = f"did you mean `{meant}`?" if meant else suggest(key, known) if known else f"it takes no {noun}s"
-    return span.diagnostic(f"{owner} has no {noun} `{key}`", hint), meant
+    hint = habits.hint(key, known) if known else f"it takes no {noun}s"
+    return span.diagnostic(f"{owner} has no {noun} `{key}`", hint), habits.meant(key, known) or ""
 
 
 def bind(call: Call, parameters: Parameters, owner: str) -> tuple[dict[str, Expression], list[Diagnostic]]:

@@ -9,6 +9,7 @@ from engine.tensor import Tensor
 from specs import tree
 from specs.diagnostics import Diagnostic, SpecError
 from specs.inputs import Axes, InputSettings, input_axes
+from specs.reader import read_text
 from specs.schema import DataSettings
 from specs.sweep import SweepSettings
 from specs.training import TrainSettings
@@ -41,8 +42,6 @@ class Spec:
 
     def flat(self) -> dict[str, Any]:
         """Each value of the resolved spec under its `--set` key, for telling two specs apart."""
-        from specs.reader import read_text
-
         return tree.flattened(read_text(self.text, self.name))
 
     def diagnostic(self, keys: Sequence[str | int], message: str, hint: str = "") -> Diagnostic:

@@ -1,5 +1,6 @@
 """Evaluating expressions over tensors: inputs, attributes, indexing, functions and initialisers."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from engine import graph, registry, sizes
-from engine.errors import EngineError, ShapeError, located
+from engine.errors import EngineError, ShapeError, current_origin, located
 from engine.nn.losses import is_binary, like_prediction
 from engine.nn.pieces import Pieces
 from engine.nn.pretrained import Checkpoint
@@ -18,8 +19,8 @@ from engine.parameters import Initializer, Lookup, Read
 from engine.scope import default_float
 from engine.sizes import Size
 from engine.tensor import Tensor
-from specs import lemmas, limits, signatures, syntax, targets, values
-from specs.diagnostics import Faults, Span, suggest
+from specs import habits, lemmas, limits, signatures, syntax, targets, values
+from specs.diagnostics import Diagnostic, Faults, Span, at_origin
 from specs.evaluator import Evaluator
 from specs.inputs import (
     EditTreesInput,
@@ -47,6 +48,7 @@ _YES_OR_NO = ("binary_cross_entropy_with_logits", "logistic_regression_output")
 _EITHER = ("accuracy", "exact_match", "f1", "auc", "hinge")  # a score for each class, or one for class 1
 _OVER_NUMBERS = ("mse", "rmse", "mae", "smooth_l1", "linear_regression_output", "mae_regression_output")
 _WITH_TARGETS = (*_OVER_CLASSES, *_YES_OR_NO, *_EITHER, *_OVER_NUMBERS)
+_SQUASHED = {"cross_entropy": "softmax", "perplexity": "softmax", "binary_cross_entropy_with_logits": "sigmoid"}
 _OF_LEMMAS = ("accuracy", "exact_match")
 _IN_FILE_UNITS = ("rmse", "mae")
 _GOALS: Mapping[str, Goal] = {
@@ -84,6 +86,15 @@ class KnownInput:
         return isinstance(self.settings, IntInput) and self.settings.vocab_size is not None
 
 
+def _excess(node: Tensor) -> str | None:
+    """Why no array could hold this value, whatever the data."""
+    if node.ndim > limits.AXES:
+        return f"a tensor here has {node.ndim} axes; the limit is {limits.AXES}"
+    if math.prod(max(size, 1) for size in node.shape if isinstance(size, int)) > limits.CELLS:
+        return f"a tensor of shape {sizes.describe(node.shape)} has too many cells; the limit is 2**48"
+    return None
+
+
 class TensorEvaluator(Evaluator):
     def __init__(self, variables: Node | None, training: bool, faults: Faults) -> None:
         super().__init__(variables, faults)
@@ -93,6 +104,7 @@ class TensorEvaluator(Evaluator):
         self.goals: dict[Tensor, Goal] = {}  # the results of metrics whose direction is known
         self.in_file_units: dict[Tensor, Tensor] = {}  # errors on standardised numbers -> the same, scaled back
         self.nodes: set[Tensor] = set()
+        self.warnings: list[Diagnostic] = []  # of what is valid, but hardly meant
         self._builtins = {**values.CONSTANTS, "step": random.step(), "epoch": random.epoch(), "training": training}
         self._axes: dict[RaggedAxis, Size] = {}
 
@@ -127,9 +139,14 @@ class TensorEvaluator(Evaluator):
         while stack:
             if (node := stack.pop()) not in self.nodes:
                 self.nodes.add(node)
+                if (problem := _excess(node)) is not None:
+                    return self.fault(expression.span, frame, problem)
                 stack += (*node.operands, *(node.op.inner() if isinstance(node.op, graph.Nested) else ()))
         self.check_size(len(self.nodes), expression.span)
         return Values(value) if type(value) in (list, tuple) else value
+
+    def warn(self, message: str, hint: str) -> None:
+        self.warnings.append(at_origin(current_origin(), message, hint))
 
     def check_size(self, nodes: int, span: Span) -> None:
         if nodes > limits.GRAPH_NODES:
@@ -191,7 +208,7 @@ class TensorEvaluator(Evaluator):
             return self.apply(attribute, frame, f".{name}", lambda: getattr(target, name))
         if name not in _OF_VOCABULARIES:
             names = _ATTRIBUTES + _OF_VOCABULARIES + _OF_PIECES * isinstance(target, Pieces)
-            hint = f"write {name}(x)" if name in registry.functions else suggest(name, names)
+            hint = f"write {name}(x)" if name in registry.functions else habits.hint(name, names)
             return self.fault(attribute.name_span, frame, f"a tensor has no attribute `{name}`", hint)
         if known is None or (size := known.vocab_size) is None:
             found = f"`{known.name}` is of type {known.settings.type}" if known else "this is no input"
@@ -253,6 +270,9 @@ class TensorEvaluator(Evaluator):
         """A loss or metric, given what the inputs say of its target: its gaps, its classes and its units."""
         first = next(iter(signatures.parameters_of(function)))
         prediction, target = as_tensor(arguments[first]), as_tensor(arguments["target"])
+        if prediction.origin and prediction.origin.function == _SQUASHED.get(name):
+            squash = _SQUASHED[name]
+            self.warn(f"{name} applies {squash} itself, so here it is applied twice", "give it the scores before that")
         source, gappy = self.source(target), {x for x in self.inputs.values() if self.sources[x].has_gaps}
         given = {**arguments, "target": targets.with_gaps(target, gappy, as_number=name in _OVER_NUMBERS)}
         found = signatures.invoke(function, given)

@@ -23,6 +23,7 @@ _WORDS: Mapping[str, Any] = {
 }
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})|0o[0-7]{1,99}|0x[0-9a-fA-F]{1,99}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+LEADING_ZERO_HINT = "drop the zero; a number has no commas, and its decimal mark is a point"
 _ESCAPE = re.compile(r"\\(x..|u....|U........|\n\s*|.)")
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from specs.options import OptionReader
 from specs.schema import Section, Word
 from specs.tree import Broken, Items, Node, Scalar, Table, describe
-from specs.values import FAILED, absolute
+from specs.values import FAILED, absolute, checked_path
 
 
 class LoadSettings(Section):
@@ -26,8 +26,8 @@ def entries(node: Node | None) -> list[Table]:
 
 def _entry(reader: OptionReader, table: Table) -> Any:
     given: dict[str, Any] = {}
-    if isinstance(path := table.get("path"), Scalar) and path.text and "\0" not in path.text:
-        given["path"] = absolute(path.text, path.span_of(0, 0).source.folder)
+    if isinstance(path := table.get("path"), Scalar) and path.text:
+        given["path"] = absolute(checked_path(path.text, path.span), path.span_of(0, 0).source.folder)
     elif path is not None:
         if not isinstance(path, Broken):
             reader.faults.at(

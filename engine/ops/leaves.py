@@ -88,7 +88,7 @@ def as_dtype(dtype: DTypeLike | None) -> DType:
         return default_float()
     try:
         found = np.dtype(dtype)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses text with commas
         found = np.dtype(object)
     if found not in DTYPES:
         raise EngineError(f"unknown dtype {dtype}; choose from float, {', '.join(map(str, DTYPES))}")

@@ -25,6 +25,7 @@ Labels: TypeAlias = tuple[int, ...]
 Term: TypeAlias = tuple[Tensor, Sequence[Hashable]]  # a tensor and a label for each axis
 Order: TypeAlias = "int | tuple[Order, Order]"  # a term's position, or the product of two orders
 
+_MOST_OPERANDS = 64  # as in NumPy; ordering more would take minutes
 _MOST_SEARCHED = 8  # operands; the search for the best order grows as 3ⁿ
 _CELL_COST = 4  # of storing a cell of a partial product, in multiplications
 
@@ -193,6 +194,8 @@ def _diagonals(term: Term) -> Term:
 @functions
 def einsum(subscripts: str, *operands: Operand) -> Tensor:
     """Einstein summation, as in NumPy. Operands are multiplied in pairs, in the cheapest order."""
+    if len(operands) > _MOST_OPERANDS:
+        raise EngineError(f"einsum takes at most {_MOST_OPERANDS} operands, but got {len(operands)}")
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
     tensors, texts = [as_tensor(operand) for operand in operands], given.split(",")
     if len(texts) != len(tensors):

@@ -100,7 +100,7 @@ def train(
     # A checkpoint is read under the lock; a new folder is made only once the spec and data have proved good.
     found, resumes = team.broadcast((found, found is not None and found.last.exists()))
     if not resumes:  # a resumed spec has been lowered before, and must not need its pretrained model's files
-        specs.lower(spec)  # report the graph's faults before any data is read
+        warn(specs.lower(spec).warnings)  # report the graph's faults before any data is read
     setup = None if resumes else _Setup(spec, options, None)
     with nullcontext(RunFolder(Path())) if team.rank else run_folder.claim(spec.name, found, resumes) as claimed:
         folder = team.broadcast(claimed)

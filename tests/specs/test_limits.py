@@ -85,6 +85,36 @@ def test_sizes_cannot_grow_without_bound():
     assert "too intricate" in fault(f"graph: {{s0: x.shape[0], {squares}}}").message
 
 
+@pytest.mark.parametrize(
+    ("within", "past", "said"),
+    [
+        ("zeros([2**24, 2**24])", "zeros([2**24, 2**24 + 1])", "limit is 2**48"),
+        ("linear(x, size=2**46)", "linear(x, size=2**47)", "limit is 2**48"),
+        (f"zeros({[1] * 32})", f"zeros({[1] * 33})", "33 axes; the limit is 32"),
+        (*(f"einsum('{','.join('i' * n)}', {'x[0], ' * n})" for n in (4, 65)), "at most 64"),
+    ],
+)
+def test_tensors_that_no_array_could_hold(within, past, said):
+    assert "h" in lower(f"graph:\n  h: {within}").training.entries
+    assert said in fault(f"graph:\n  h: {past}").message
+
+
+def test_merge_keys_are_counted_as_they_copy(monkeypatch):
+    monkeypatch.setattr(limits, "YAML_NODES", 100)
+    found = fault("vars:\n  a: &a {p: 1, q: 2}\n  b:\n" + "  - {<<: *a}\n" * 1000)
+    assert (found.line, "limit is 100" in found.message) == (3 + 51, True)
+
+
+def test_work_that_makes_no_graph(monkeypatch):
+    monkeypatch.setattr(limits, "EVALUATIONS", 5000)
+    block = """blocks: {b: {args: [x], returns: 'repeat(astype, x, dtype="float", times=10)'}}\n"""
+    assert "h" in lower(block + "graph: {h: repeat(b, x, times=10)}").training.entries
+    assert "limit is 5,000" in fault(block + "graph: {h: repeat(b, x, times=1000)}").message
+    doubling = ", ".join(f"v{at + 1}: v{at} + v{at}" for at in range(10))
+    copies = ", ".join(f"h{at}: v10 + []" for at in range(4))
+    assert "limit is 5,000" in fault(f"vars: {{v0: [1], {doubling}}}\ngraph: {{{copies}}}").message
+
+
 def test_repeat():
     assert "h" in lower("graph: {h: repeat(tanh, x, times=1000)}").training.entries
     assert "1,000" in fault("graph: {h: repeat(tanh, x, times=1001)}").message

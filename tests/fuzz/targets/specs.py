@@ -248,14 +248,27 @@ def _evaluate(data: bytes, folder: Path) -> None:
 _VALUES = [*_ODD[:28], "1", "2", "3", "0.5", "false", "{}", "{type: scan}", "{a: b}", "${d}", "training", "time"]
 _NAMES = [*CALLS, *registry.initializers, *registry.optimizers, *registry.schedules, *TrainSettings.model_fields]
 _NAMES += [name for name in INPUT_TYPES if not _FETCHING.search(name)] * 3
+_SHAPE_KEEPING = [
+    "softmax",
+    "layer_norm",
+    "batch_norm",
+    "dropout",
+    "flip",
+    "stop_gradient",
+    "zeros_like",
+    "rrelu",
+    "abs",
+]
+_SHAPE_KEEPING += ["normalize", "tril", "attention", "random_normal", "squeeze", "random_flip", "instance_norm"]
+_SETTINGS = ["dtype: float64\n", "name: é 1\n", "sweep: {space: {train.lr: [0, 1]}}\n"]
 
 
 def _reworded(draw: Random, data: bytes, tokens: Sequence[bytes]) -> bytes:
     """Changes that mostly leave the YAML whole: a word or a number for another, and a line less."""
-    if draw.random() < 0.1:
+    if draw.random() < 0.05:
         return mutated(draw, data, tokens)
     text = data.decode(errors="replace")
-    for _ in range(draw.choice([1, 1, 1, 2, 3])):
+    for _ in range(draw.choice([1, 1, 1, 1, 2])):
         values = re.findall(r"(?<=[(,] |.[(=])[a-z]\w*(?=[,)])", text) or ["x"]
         pattern, choices = draw.choice(
             [
@@ -264,6 +277,10 @@ def _reworded(draw: Random, data: bytes, tokens: Sequence[bytes]) -> bytes:
                 (r"\b(true|false)\b", ["true", "false", "training"]),
                 (r"(?<=[(,] |.[(=])[a-z]\w*(?=[,)])", values),
                 (r"(?<=[(,] |.[(=])[a-z]\w*(?=[,)])", [f"\\g<0>[{a}, {b}]" for a in (":", "...") for b in _KEYS[:13]]),
+                (r"\b(mean|max|sum)(?=\()", ["mean", "max", "sum", "prod", "std", "logsumexp"]),
+                (r"\b(relu|tanh|sigmoid|random_flip)(?=\()", _SHAPE_KEEPING),
+                (r"(?<=[(,] |.[(=])[a-z]\w*(?=[,)])", [f"{name}(\\g<0>)" for name in _SHAPE_KEEPING]),
+                (r"\Z", _SETTINGS),
                 (r"\w+(?=\()", _NAMES),
                 (r"\w+", draw.choice([_NAMES, _VALUES, re.findall(r"\w+", text) or ["x"]])),
                 (r"(?m)^  .*\n|, \w+(=|: )[\w.]+", [""]),

@@ -7,8 +7,7 @@ from engine.parameters import Lookup
 from runner import data, memory
 from runner.console import warn
 from runner.errors import RunnerError
-from runner.files import onnx
-from runner.files.atomic import replacing
+from runner.files import exchange, onnx
 from runner.files.exchange import WRITERS
 from runner.files.model import ModelFile
 from runner.files.names import check_names
@@ -39,16 +38,11 @@ def export(model: Path, output: Path, last: bool, untrained: bool, options: Opti
         file = session.model_file()
     if suffix in _HDF5:
         file.write(output)
-        return file
-    if suffix == _ONNX:
+    elif suffix == _ONNX:
         onnx.write(session, output)
-        return file
-    lookups = {name for name, one in session.model.collection.items() if isinstance(one, Lookup)}
-    try:
-        with replacing(output) as stream:
-            WRITERS[suffix](stream, file.weights, lookups)
-    except ValueError as error:
-        raise RunnerError(f"cannot export to {output}: {error}") from error
+    else:
+        lookups = {name for name, one in session.model.collection.items() if isinstance(one, Lookup)}
+        exchange.write(output, file.weights, lookups)
     return file
 
 

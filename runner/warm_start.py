@@ -3,14 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from engine import sizes
-from engine.parameters import Variable
-from engine.tensor import Array
 from runner import data
 from runner.console import say, warn
 from runner.errors import RunnerError
@@ -46,15 +43,14 @@ def _tokens(encoders: data.Encoders) -> dict[str, Sequence[str]]:
 
 def _open(path: Path, options: Options) -> _Source:
     path = locate(path, options) if path.is_dir() else path
-    if (foreign := exchange.read_weights(path)) is not None:
+    if (foreign := exchange.read(path)) is not None:
         return _Source(path, foreign)
     file, axes = ModelFile.read(path), None
     spec = saved_spec(file, path, options)
     encoders = saved_encoders(file, path, spec)
     with suppress(SpecError):  # it may call a plugin that this spec has no use for
         axes = token_axes(spec)
-    arrays = {name: Stored(values.shape, partial(np.asarray, values)) for name, values in file.weights.items()}
-    return _Source(path, arrays, _tokens(encoders), axes)
+    return _Source(path, exchange.in_memory(file.weights), _tokens(encoders), axes)
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -79,14 +75,10 @@ class _Entry:
     @contextmanager
     def _reading(self, what: Path | str) -> Iterator[None]:
         try:
-            yield
-        except (SpecError, MemoryError):
-            raise
+            with exchange.loading(what):
+                yield
         except RunnerError as error:
             raise self._error(str(error)) from error
-        except Exception as error:  # each library has its own ways to fail on a damaged file
-            cause = "there is no such file" if isinstance(error, FileNotFoundError) else error
-            raise self._error(f"cannot load {what}: {cause}") from error
 
     def _is_wanted(self, name: str) -> bool:
         return self._settings.only is None or any(matches(name, pattern) for pattern in self._settings.only)
@@ -139,13 +131,6 @@ class _Entry:
             found[axis] = list(rows), list(rows.values())
         return found
 
-    def _values(self, variable: Variable, theirs: str) -> Array:
-        with self._reading(f"{theirs} from {self._source.path}"), np.errstate(over="ignore"):
-            values = self._source.arrays[theirs].read().astype(variable.dtype, copy=False)
-            if not np.isfinite(values).all():
-                raise ValueError(f"it holds NaN, or what is infinite in {variable.dtype}")
-        return values
-
     def _load(self, name: str, theirs: str) -> str | None:
         """Fill one weight, and say how; None if it had to be left out."""
         variable, stored = self._own[name], self._source.arrays[theirs].shape
@@ -160,7 +145,8 @@ class _Entry:
                 f"but {theirs} in {self._source.path} has shape {list(stored)}",
                 "to leave it out, list the others under `only`",
             )
-        values = self._values(variable, theirs).reshape(needed)
+        with self._reading(f"{theirs} from {self._source.path}"):
+            values = exchange.finite_values(self._source.arrays[theirs], variable.dtype).reshape(needed)
         if rows:
             merged = variable.numpy()  # a token that is new keeps its row
             here, there = zip(*(rows.get(axis, [range(size)] * 2) for axis, size in enumerate(shape)), strict=True)

@@ -2,7 +2,9 @@
 
 import codecs
 import zipfile
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -10,11 +12,13 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 
 from engine.parameters import Lookup, Variable
-from engine.tensor import Array
+from engine.tensor import Array, DType
 from runner.data.extras import extra
+from runner.errors import RunnerError
 from runner.files import dynet
+from runner.files.atomic import replacing
 from runner.files.hdf5 import SIGNATURE
-from specs import arrays
+from specs import SpecError, arrays
 from specs.arrays import Stored
 
 # (file, the arrays by name, which of them are lookups). Weights that a format cannot hold raise ValueError.
@@ -43,8 +47,17 @@ def _write_npz(file: BinaryIO, weights: Mapping[str, Array], lookups: Container[
 WRITERS: Mapping[str, Writer] = {".safetensors": _write_safetensors, ".npz": _write_npz, ".dynet": dynet.write}
 
 
-def read(path: Path) -> dict[str, Stored] | None:
-    """The arrays of a file, or None if it is HDF5. Its first bytes tell the format, since DyNet's has no extension."""
+def write(path: Path, weights: Mapping[str, Array], lookups: Container[str]) -> None:
+    """In the format that the extension names, which must be one of the `WRITERS`."""
+    try:
+        with replacing(path) as file:
+            WRITERS[path.suffix.lower()](file, weights, lookups)
+    except ValueError as error:
+        raise RunnerError(f"cannot write {path}: {error}") from error
+
+
+def _arrays(path: Path) -> dict[str, Stored] | None:
+    """The first bytes tell the format, since DyNet's has no extension."""
     if path.exists() and not path.is_file():
         raise ValueError("it is not a regular file")
     with path.open("rb") as file:
@@ -64,10 +77,34 @@ def read(path: Path) -> dict[str, Stored] | None:
     raise ValueError("it is no model file, safetensors, .npz or DyNet text file" if head else "it is empty")
 
 
-def read_weights(path: Path) -> dict[str, Stored] | None:
-    """Like `read`, without the counter that PyTorch's batch norm keeps."""
-    found = read(path)
+def read(path: Path) -> dict[str, Stored] | None:
+    """A file's arrays, without the counter that PyTorch's batch norm keeps; None if it is HDF5."""
+    found = _arrays(path)
     return found and {name: one for name, one in found.items() if not name.endswith("num_batches_tracked")}
+
+
+@contextmanager
+def loading(what: object) -> Iterator[None]:
+    """Each library has its own ways to fail on a damaged file."""
+    try:
+        yield
+    except (RunnerError, SpecError, MemoryError):
+        raise
+    except Exception as error:
+        cause = "there is no such file" if isinstance(error, FileNotFoundError) else error
+        raise RunnerError(f"cannot load {what}: {cause}") from error
+
+
+def finite_values(stored: Stored, dtype: DType) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = stored.read().astype(dtype, copy=False)
+    if not np.isfinite(values).all():
+        raise ValueError(f"it holds NaN, or what is infinite in {dtype}")
+    return values
+
+
+def in_memory(weights: Mapping[str, Array]) -> dict[str, Stored]:
+    return {name: Stored(values.shape, partial(np.asarray, values)) for name, values in weights.items()}
 
 
 def name_parts(name: str) -> tuple[str, ...]:

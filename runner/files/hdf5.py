@@ -18,6 +18,7 @@ import numpy as np
 
 from engine.tensor import Array
 from runner.errors import RunnerError
+from runner.files import heaps
 from runner.files.atomic import replacing
 
 FORMAT, VERSION = "gradspec", 1
@@ -27,6 +28,7 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SEAL = b"gradspec sha256 "
 _SEAL_SIZE = len(_SEAL) + 64 + 1
 _CHUNK_BYTES = 1 << 22
+_FLETCHER_BYTES = 4
 
 
 def write(path: Path, contents: Mapping[str, Value], groups: Sequence[str] = ()) -> None:
@@ -80,6 +82,9 @@ def read(path: Path, skip: str | None = None) -> dict[str, Value]:
         _check_seal(path, handle, size)
         try:
             with h5py.File(handle, "r") as file:
+                if file.id.get_create_plist().get_sizes() != (8, 8):
+                    raise RunnerError(f"{path} is HDF5, but not a Gradspec model: its addresses are not of 8 bytes")
+                heaps.check(handle, size)
                 _check_format(path, file)
                 datasets = dict(_datasets(path, file))
                 _check_sizes(path, {name: _declared_bytes(x, handle, size) for name, x in datasets.items()}, size)
@@ -108,7 +113,10 @@ def _check_seal(path: Path, handle: BinaryIO, size: int) -> None:
 
 
 def _attribute(file: h5py.File, name: str) -> Any:
-    if name not in file.attrs or file.attrs.get_id(name).shape != ():
+    """A number or text. The library may crash on reading a type that damage has made."""
+    if name not in file.attrs or (found := file.attrs.get_id(name)).shape != ():
+        return None
+    if found.get_type().get_class() not in (h5py.h5t.INTEGER, h5py.h5t.STRING):
         return None
     value = file.attrs[name]
     return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -164,10 +172,7 @@ def _declared_bytes(dataset: h5py.Dataset, handle: BinaryIO, size: int) -> int:
     cells: int = max(math.prod(dataset.shape), math.prod(dataset.chunks or [0]))
     if dataset.dtype.kind != "O" or not cells:
         return cells * int(dataset.dtype.itemsize)
-    # A string is stored as 16 bytes that refer to the heap; the first four are its length.
-    handle.seek(dataset.id.get_offset())
-    lengths = np.frombuffer(handle.read(min(16 * cells, size // 16 * 16)), "<u4")[::4]
-    return 16 * cells + int(lengths.sum(dtype=np.uint64))
+    return heaps.declared_bytes(handle, size, dataset.id.get_offset(), cells)
 
 
 def _check_sizes(path: Path, declared: Mapping[str, int], size: int) -> None:
@@ -179,7 +184,19 @@ def _check_sizes(path: Path, declared: Mapping[str, int], size: int) -> None:
         )
 
 
+def _check_chunks(dataset: h5py.Dataset) -> None:
+    """The library crashes on a chunk that is too short for its checksum, and makes up zeros for one that is lost."""
+    found: list[int] = []
+    dataset.id.chunk_iter(lambda chunk: found.append(chunk.size))
+    count = math.prod(-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True))
+    size = math.prod(dataset.chunks) * dataset.id.get_type().get_size() + _FLETCHER_BYTES * dataset.fletcher32
+    if len(found) != count or set(found) - {size}:
+        raise ValueError(f"parts of {dataset.name} are absent or cut short")
+
+
 def _load(dataset: h5py.Dataset) -> Value:
+    if dataset.chunks:
+        _check_chunks(dataset)
     if dataset.dtype.kind != "O":
         return np.asarray(dataset[()])
     text: str | list[str] = dataset.asstr("utf-8")[...].tolist()

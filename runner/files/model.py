@@ -55,6 +55,11 @@ def saved(state: Mapping[str, Array], key: str, *shape: int | None) -> Array:
     raise EngineError(f"{key} is absent or misshapen")
 
 
+def has_nan(values: Array) -> bool:
+    """By a reduction, so that no array as large as the values is made."""
+    return bool(values.size and np.isnan(values.min()))
+
+
 def is_count(value: Value) -> bool:
     return isinstance(value, np.ndarray) and not value.shape and value.dtype.kind in "iu" and int(value) >= 0
 
@@ -95,6 +100,9 @@ class ModelFile:
             raise RunnerError(f"{path} is damaged: it has no /spec")
         inputs = {name: value for name, value in within("inputs", contents).items() if not isinstance(value, str)}
         parameters, state = (arrays(within(group, contents)) for group in ("parameters", "state"))
+        for name, values in arrays(inputs).items():
+            if not np.isfinite(values).all():
+                raise RunnerError(f"{path} is damaged: /inputs/{name} holds NaN or infinity")
         position = Position(*(_count(contents, name, path) for name in Position._fields))
         if not isinstance(operators := contents.get("operators", []), list):
             raise RunnerError(f"{path} is damaged: /operators is no list of names")
@@ -111,6 +119,8 @@ def assign(collection: Collection, values: Mapping[str, Array], path: Path) -> N
         elif value.shape != own[name].shape:
             needed = sizes.describe(own[name].shape)
             faults.append(f"{name} has shape {list(value.shape)}, but the spec needs {needed}")
+        elif has_nan(value):
+            faults.append(f"{name} holds NaN")
     if faults:
         raise RunnerError(f"the weights in {path} do not fit the spec: {'; '.join(faults[:5])}")
     for name, value in values.items():

@@ -19,7 +19,7 @@ from runner.errors import Diverged, RunnerError
 from runner.files import atomic
 from runner.files.hdf5 import Value
 from runner.files.metrics_log import MetricsLog, NoLog, kept_length
-from runner.files.model import ModelFile, arrays, assign, is_count, nested, saved, within
+from runner.files.model import ModelFile, arrays, assign, has_nan, is_count, nested, saved, within
 from runner.files.run_folder import RunFolder
 from runner.session import Session
 from runner.training import changes
@@ -29,7 +29,10 @@ from runner.training.learner import Learner
 from specs import Spec
 
 _FREE = r"name|load|train\.(epochs|steps|patience|checkpoint_every)"  # what a resumed run may change
-_COUNTS = re.compile(r"log_length|optimizer/(steps|counts/.*)|history/(best/step|\w+/examples)")
+# Under /training: what counts, what counts some of the steps, and what is never NaN.
+_COUNTS = re.compile(r"log_length|history/\w+/examples")
+_STEPS = re.compile(r"optimizer/(steps|counts/.*)|history/best/step")
+_NUMBERS = re.compile(r"(optimizer/(slots|decay)|history/best/parameters)/.*|history/(scores|\w+/sums)")
 
 
 def _binding(spec: Spec) -> dict[str, Any]:
@@ -61,16 +64,23 @@ def check_same_job(team: Team, spec: Spec, fingerprint: Fingerprint) -> None:
             )
 
 
+def _check_values(checkpoint: ModelFile) -> None:
+    steps = checkpoint.position.step
+    for key, value in checkpoint.training.items():
+        if (_COUNTS.fullmatch(key) or _STEPS.fullmatch(key)) and not is_count(value):
+            raise EngineError(f"{key} is no count")
+        if _STEPS.fullmatch(key) and not (steps if key == "optimizer/steps" else 0) <= np.asarray(value) <= steps:
+            raise EngineError(f"{key} is {value}, but the weights are from step {steps}")
+        if _NUMBERS.fullmatch(key) and isinstance(value, np.ndarray) and has_nan(value):
+            raise EngineError(f"{key} holds NaN")
+
+
 def restore(path: Path, checkpoint: ModelFile, learner: Learner, history: History) -> int:
     """Take up a checkpoint, and give the length that the log had when it was written."""
     state, step = arrays(checkpoint.training), learner.step
     assign(step.trace.collection, checkpoint.weights | within("unaveraged", state), path)
     try:
-        for key in filter(_COUNTS.fullmatch, checkpoint.training):
-            if not is_count(checkpoint.training[key]):
-                raise EngineError(f"{key} is no count")
-        if saved(state, "optimizer/steps") != checkpoint.position.step:
-            raise EngineError("optimizer/steps is not the step of its weights")
+        _check_values(checkpoint)
         learner.restore(within("optimizer", state))
         for name, average in step.averages().items():
             saved(state, f"unaveraged/{name}", *average.shape)

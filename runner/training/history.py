@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine import graph as graphs
+from engine.errors import EngineError
 from engine.ops.leaves import Constant, Input
 from engine.optim.step import StepResult
 from engine.pooled import Pool
@@ -72,6 +73,9 @@ class Tally:
 
     def restore(self, state: Mapping[str, Array], with_totals: bool) -> None:
         self._sums = saved(state, "sums", len(self._sums)).tolist()
+        updates, _, _, examples = self._sums[:4]
+        if not (updates == examples == 0 or (1 <= updates <= examples < math.inf)):
+            raise EngineError(f"its running totals count {examples:g} examples in {updates:g} updates")
         if with_totals:
             self.pool.restore(state)
             self._has_totals = bool(state["examples"])
@@ -127,7 +131,9 @@ class History:
             self._record(score)
         self.recent.restore(within("recent", state), fits)
         self.period.restore(within("period", state), fits)
-        if "best/step" in state:
+        if step and not self.period.updates:
+            raise EngineError("period/sums counts no update")
+        if self.scores and self._session.spec.data.valid:
             best_step = int(saved(state, "best/step"))
             if best_step != step:
                 weights = {name: saved(state, f"best/parameters/{name}", *x.shape) for name, x in weights.items()}

@@ -1,0 +1,1 @@
+"""Real faults, from which a run must recover: kills, full disks and unusable home folders."""

@@ -1,0 +1,92 @@
+"""What all faults share: the models, commands in forked processes, and the comparison with an unbroken run."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from random import Random
+
+from runner import cli
+
+MODELS = ("language", "table")
+COMPARED = ("last.h5", "best.h5", "metrics.jsonl", "summary.json")
+OUTCOMES = Counter()
+
+
+def write_project():
+    draw = Random(0)
+    for name in MODELS:
+        shutil.copy(Path(__file__).with_name(f"{name}.yaml"), ".")
+    Path("text.txt").write_text(" ".join(draw.choices(["the", "quick", "brown", "fox", "jumps"], k=70)), "utf-8")
+    rows = ((draw.gauss(), draw.gauss()) for _ in range(90))
+    lines = [f"{a:.3f},{b:.3f},{a > b + draw.gauss()}\n" for a, b in rows]
+    Path("table.csv").write_text("".join(["a,b,side\n", *lines]), "utf-8")
+
+
+def training(model, *more):
+    return ["train", f"{model}.yaml", "--out", "run", "--device", "cpu", "--threads", "2", *more]
+
+
+class Command:
+    """`runner`, in a fork of this process, which saves importing it again. `prepare` is called in the fork."""
+
+    def __init__(self, arguments, prepare=lambda: None):
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        sys.stdout.flush()
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                for descriptor in (1, 2):
+                    os.dup2(self._output.fileno(), descriptor)
+                prepare()
+                cli.main(arguments)
+            except SystemExit as end:
+                os._exit(end.code)
+            finally:
+                os._exit(1)
+
+    def wait(self):
+        """The exit status, and all that it said."""
+        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        with self._output as output:
+            output.seek(0)
+            return status, output.read().decode()
+
+
+def contents(folder="run"):
+    return {name: Path(folder, name).read_bytes() for name in COMPARED}
+
+
+def leftovers(folder):
+    return [path.name for path in Path(folder).glob("*.partial")]
+
+
+def remove_run():
+    if Path("run").is_symlink():
+        Path("run").unlink()
+    else:
+        shutil.rmtree("run")
+
+
+def note(outcome, is_right=True, detail=""):
+    OUTCOMES[outcome if is_right else f"FAULT: {outcome}"] += 1
+    if not is_right:
+        print(f"FAULT: {outcome}\n{detail}")
+
+
+def check_resumed(arguments, unbroken):
+    """Resume the run, compare it, and remove it."""
+    status, said = Command([*arguments, "--resume"]).wait()
+    note("resumed to the same bytes", status == 0 and contents() == unbroken and not leftovers("run"), said)
+    remove_run()
+
+
+def unbroken_run(arguments, prepare=lambda: None):
+    status, said = Command(arguments, prepare).wait()
+    if status:
+        sys.exit(said)
+    found = contents()
+    remove_run()
+    return found

@@ -8,23 +8,17 @@ from engine.backends import render
 from engine.backends.cpu_prefetch import PICKS_AHEAD, Prefetch, prefetches
 from engine.compiler.buffers import row_cells
 from engine.compiler.program import (
-    Apply,
-    Axis,
     Buffer,
     Check,
     Expression,
-    Gathered,
-    Index,
     Kernel,
-    Load,
-    Number,
     Statement,
     axes_in,
     gathered_in,
     in_order,
     row_terms,
 )
-from engine.sizes import Size, Symbol
+from engine.sizes import Size
 
 # A reduction keeps this many running values and merges them as a tree. The order is then written out, so the
 # compiler may vectorise without leave to reassociate, and the result is the same whatever its vector width.
@@ -50,20 +44,16 @@ def _selecting(statement: Statement) -> frozenset[Expression]:
     return statement.shortcut.conditions if statement.shortcut else frozenset()
 
 
-class _Renderer:
+class _Renderer(render.CellRenderer):
+    index_type = "i64"
+
     def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
         self.kernel = kernel
         self.depth = len(kernel.rows)
         self.first = 0 if kernel.is_flat else self.depth  # the outermost axis of a pass
-        self.buffers: dict[Buffer, str] = {}
-        self.scratch: dict[Buffer, str] = {}
-        self.symbols: dict[Symbol, str] = {}
-        self.checks: list[Check] = []
         self.values = 0
-        # Of the pass being written:
-        self.names: dict[Expression, str] = {}
-        self.stored: dict[tuple[Buffer, Size], str] = {}
-        self.levels: list[list[str]] = []  # the lines that stand before each loop, then those in the innermost
+        self.levels: list[list[str]] = []  # of this pass: the lines before each loop, then those in the innermost
 
     def source(self) -> Source:
         kernel = self.kernel
@@ -112,19 +102,6 @@ class _Renderer:
             ]
         return start, merge
 
-    def _pointer(self, buffer: Buffer) -> str:
-        return self.buffers.setdefault(buffer, f"p{len(self.buffers)}")
-
-    def _symbol(self, symbol: Symbol) -> str:
-        if isinstance(symbol, Axis):
-            return f"i{symbol.position}"
-        if isinstance(symbol, Gathered):
-            return f"(i64){self._value(symbol.value)}"
-        return self.symbols.setdefault(symbol, f"n{len(self.symbols)}")
-
-    def _size(self, size: Size) -> str:
-        return render.size(size, self._symbol)
-
     def _cell(self, buffer: Buffer, offset: Size) -> str:
         if buffer in self.kernel.scratch:
             name = self.scratch.setdefault(buffer, f"s{len(self.scratch)}")
@@ -136,31 +113,10 @@ class _Renderer:
             return f"{self._pointer(partial)}[share * {self._size(partial.shape[1])} + {self._size(statement.offset)}]"
         return self._cell(statement.target, statement.offset)
 
-    @staticmethod
-    def _combined(statement: Statement, cell: str, value: str) -> str:
-        return f"{cell} = {render.combination(statement, cell, value)};"
-
-    def _value(self, expression: Expression) -> str:
-        """The name of an expression, which is computed outside every loop that it does not depend on."""
-        if expression in self.names:
-            return self.names[expression]
-        match expression:
-            case Number(value=value):
-                return render.number(value, expression.dtype)
-            case Load(buffer=buffer, offset=offset):
-                if (buffer, offset) in self.stored:
-                    return self.stored[buffer, offset]
-                text = self._cell(buffer, offset)
-            case Index(size=size):
-                text = self._size(size)
-            case Apply():
-                text = render.applied(expression, list(map(self._value, expression.operands)))
-            case Check(size=size):
-                value_name = self._value(expression.operands[0])
-                text = f"checked({value_name}, {self._size(size)}, site + {len(self.checks)}, status)"
-                self.checks.append(expression)
+    def _declare(self, expression: Expression, text: str) -> str:
+        """It is computed outside every loop that it does not depend on."""
         self.values += 1
-        name = self.names[expression] = f"v{self.values}"
+        name = f"v{self.values}"
         self.levels[self._level(expression)].append(f"const {render.value_type(expression.dtype)} {name} = {text};")
         return name
 

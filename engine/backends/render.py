@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from engine import sizes
-from engine.compiler.program import Apply, Statement
+from engine.compiler.program import Apply, Axis, Buffer, Check, Expression, Gathered, Index, Load, Number, Statement
 from engine.ops.pointwise import Pointwise
 from engine.ops.reduce import identity
 from engine.sizes import Size, Symbol
-from engine.tensor import BOOL, FLOAT32, DType
+from engine.tensor import BOOL, FLOAT32, INT8, DType
 
 
 def tag(dtype: DType) -> str:
@@ -21,6 +21,8 @@ def tag(dtype: DType) -> str:
 
 def value_type(dtype: DType) -> str:
     """The C type of a cell in a register. Truth values as wide as floats keep vector lanes aligned."""
+    if dtype == INT8:  # inside nine loops, `i8` is a counter
+        return "signed char"
     return "i32" if dtype == BOOL else tag(dtype)
 
 
@@ -54,10 +56,6 @@ def operation(op: Pointwise, operands: Sequence[str], takes: DType, gives: DType
     return op.code.format(*operands, t=tag(takes), f="f" if takes == FLOAT32 else "", type=value_type(gives))
 
 
-def applied(expression: Apply, operands: Sequence[str]) -> str:
-    return operation(expression.op, operands, expression.operands[-1].dtype, expression.dtype)
-
-
 def start(statement: Statement) -> str:
     """What a reduction's running value starts as."""
     assert statement.combine is not None
@@ -67,3 +65,66 @@ def start(statement: Statement) -> str:
 def combination(statement: Statement, total: str, value: str) -> str:
     assert statement.combine is not None
     return operation(statement.combine, [total, value], statement.target.dtype, statement.target.dtype)
+
+
+class CellRenderer:
+    """Names a kernel's pointers, sizes and values. A back end adds the loops, and says where each line goes."""
+
+    index_type: str
+
+    def __init__(self) -> None:
+        self.buffers: dict[Buffer, str] = {}
+        self.scratch: dict[Buffer, str] = {}
+        self.symbols: dict[Symbol, str] = {}
+        self.checks: list[Check] = []
+        # Of the loop body being written:
+        self.names: dict[Expression, str] = {}
+        self.stored: dict[tuple[Buffer, Size], str] = {}
+
+    def _cell(self, buffer: Buffer, offset: Size) -> str:
+        raise NotImplementedError
+
+    def _declare(self, expression: Expression, text: str) -> str:
+        """Write the line that computes it, and give its name."""
+        raise NotImplementedError
+
+    def _pointer(self, buffer: Buffer) -> str:
+        return self.buffers.setdefault(buffer, f"p{len(self.buffers)}")
+
+    def _symbol(self, symbol: Symbol) -> str:
+        if isinstance(symbol, Axis):
+            return f"i{symbol.position}"
+        if isinstance(symbol, Gathered):
+            return f"({self.index_type}){self._value(symbol.value)}"
+        return self.symbols.setdefault(symbol, f"n{len(self.symbols)}")
+
+    def _size(self, value: Size) -> str:
+        return size(value, self._symbol)
+
+    def _size_as_value(self, value: Size) -> str:
+        return self._size(value)
+
+    @staticmethod
+    def _combined(statement: Statement, cell: str, value: str) -> str:
+        return f"{cell} = {combination(statement, cell, value)};"
+
+    def _value(self, expression: Expression) -> str:
+        if expression in self.names:
+            return self.names[expression]
+        match expression:
+            case Number(value=value):
+                return number(value, expression.dtype)
+            case Load(buffer=buffer, offset=offset):
+                if (buffer, offset) in self.stored:
+                    return self.stored[buffer, offset]
+                text = self._cell(buffer, offset)
+            case Index():
+                text = self._size_as_value(expression.size)
+            case Apply(op=op, operands=operands):
+                text = operation(op, list(map(self._value, operands)), operands[-1].dtype, expression.dtype)
+            case Check():
+                index = self._value(expression.operands[0])
+                text = f"checked({index}, {self._size(expression.size)}, site + {len(self.checks)}, status)"
+                self.checks.append(expression)
+        name = self.names[expression] = self._declare(expression, text)
+        return name

@@ -112,6 +112,13 @@ def test_results_repeat_to_the_bit_under_contention_and_changing_sizes():
             assert all(map(np.array_equal, found, first[at % 3]))
 
 
+def test_bytes_may_have_ten_axes():
+    """The ninth loop's counter has the name of their type."""
+    x, values = placeholder("x", [2] * 10, "int8"), (np.arange(1024) % 50).reshape([2] * 10)
+    (found,) = backend("cpu").compile([F.transpose(x) + x])({"x": values})
+    assert np.array_equal(found, values.T + values)
+
+
 def test_the_callers_denormals_are_left_alone():
     backend("cpu").compile([X + 1])({"x": np.ones((1, 3))})
     assert np.float32(1e-38) / np.float32(8) > 0

@@ -7,20 +7,8 @@ from engine import sizes
 from engine.backends import render
 from engine.backends.cuda.launches import BLOCK, WARP, Grid, Launch, Rows, Sweep
 from engine.backends.cuda.modules import Function
-from engine.compiler.program import (
-    Apply,
-    Axis,
-    Buffer,
-    Check,
-    Expression,
-    Gathered,
-    Index,
-    Load,
-    Number,
-    Statement,
-    row_terms,
-)
-from engine.sizes import Size, Symbol
+from engine.compiler.program import Buffer, Check, Expression, Statement, row_terms
+from engine.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -46,18 +34,14 @@ def _block(head: str, lines: Sequence[str]) -> list[str]:
     return [f"{head} {{", *lines, "}"]
 
 
-class _Renderer:
+class _Renderer(render.CellRenderer):
+    index_type = "idx"
+
     def __init__(self, launch: Launch) -> None:
+        super().__init__()
         self.launch = launch
-        self.buffers: dict[Buffer, str] = {}
-        self.symbols: dict[Symbol, str] = {}
-        self.scratch: dict[Buffer, str] = {}
         self.depth = len(launch.rows) if isinstance(launch, Rows) else 0
-        self.checks: list[Check] = []
-        # Of the loop body being written:
-        self.lines: list[str] = []
-        self.names: dict[Expression, str] = {}
-        self.stored: dict[tuple[Buffer, Size], str] = {}
+        self.lines: list[str] = []  # of the loop body being written
 
     def cells(self) -> Source:
         """A thread for each cell."""
@@ -97,11 +81,11 @@ class _Renderer:
         lines = [
             f"const u32 lane = threadIdx.x % {lanes}, own = threadIdx.x / {lanes};",
             f"const idx row = (idx)blockIdx.x * {launch.threads // lanes} + own;",
-            *self._counters("row", launch.sweeps[0], range(depth)),
         ]
         for buffer, (start, cells) in launch.scratch.items():
             kind, name = render.tag(buffer.dtype), self.scratch.setdefault(buffer, f"s{len(self.scratch)}")
             lines.append(f"{kind} *const {name} = ({kind} *)(shared_words + {start // 8}) + own * {cells};")
+        lines += self._counters("row", launch.sweeps[0], range(depth))
 
         def over(sweep: Sweep, axes: Sequence[int], body: Sequence[str]) -> list[str]:
             loop = f"if (row < rows) for (idx cell = lane; cell < {self._size(sweep.cells(axes))}; cell += {lanes})"
@@ -148,43 +132,17 @@ class _Renderer:
             rest = f"rest{axis}"
         return lines + [f"const idx i{axis} = {rest};" for axis in axes[:1]]
 
-    def _pointer(self, buffer: Buffer) -> str:
-        return self.buffers.setdefault(buffer, f"p{len(self.buffers)}")
-
-    def _symbol(self, symbol: Symbol) -> str:
-        if isinstance(symbol, Axis):
-            return f"i{symbol.position}"
-        if isinstance(symbol, Gathered):
-            return f"(idx){self._value(symbol.value)}"
-        return self.symbols.setdefault(symbol, f"n{len(self.symbols)}")
-
-    def _size(self, size: Size) -> str:
-        return render.size(size, self._symbol)
+    def _size_as_value(self, value: Size) -> str:
+        """A value, such as a count of cells, may outgrow the counters."""
+        return render.size(value, lambda symbol: f"(i64){self._symbol(symbol)}")
 
     def _cell(self, buffer: Buffer, offset: Size) -> str:
         if buffer in self.scratch:
             return f"{self.scratch[buffer]}[{self._size(offset - row_terms(offset, self.depth))}]"
         return f"{self._pointer(buffer)}[{self._size(offset)}]"
 
-    def _value(self, expression: Expression) -> str:
-        if expression in self.names:
-            return self.names[expression]
-        match expression:
-            case Number(value=value):
-                return render.number(value, expression.dtype)
-            case Load(buffer=buffer, offset=offset):
-                if (buffer, offset) in self.stored:
-                    return self.stored[buffer, offset]
-                text = self._cell(buffer, offset)
-            case Index(size=size):  # a value, such as a count of cells, may outgrow the counters
-                text = render.size(size, lambda symbol: f"(i64){self._symbol(symbol)}")
-            case Apply():
-                text = render.applied(expression, list(map(self._value, expression.operands)))
-            case Check(size=size):
-                index = self._value(expression.operands[0])
-                text = f"checked({index}, {self._size(size)}, site + {len(self.checks)}, status)"
-                self.checks.append(expression)
-        name = self.names[expression] = f"v{len(self.names)}"
+    def _declare(self, expression: Expression, text: str) -> str:
+        name = f"v{len(self.names)}"
         self.lines.append(f"const {render.value_type(expression.dtype)} {name} = {text};")
         return name
 
@@ -207,10 +165,6 @@ class _Renderer:
     def _store(self, statement: Statement, value: str) -> str:
         cell = self._cell(statement.target, statement.offset)
         return self._combined(statement, cell, value) if statement.mode == "accumulate" else f"{cell} = {value};"
-
-    @staticmethod
-    def _combined(statement: Statement, cell: str, value: str) -> str:
-        return f"{cell} = {render.combination(statement, cell, value)};"
 
     @staticmethod
     def _totals(sweep: Sweep) -> list[str]:

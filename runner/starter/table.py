@@ -9,18 +9,26 @@ from collections.abc import Iterable, Sequence
 from runner.data.formats.base import TABLE_MISSING, matching, shortened
 from runner.errors import RunnerError
 from runner.starter.columns import Column, TableFacts
+from specs.pasting import escaped
+from specs.schema import format_of
 
 _OWN_NAMES = ("numbers", "x", "h", "logits", "estimate", "width", "true", "false", "null", "training", "step", "epoch")
 _STEPS = 1500  # about how many the spec trains for
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
+    """In YAML's double quotes, so that a spec reads the same text back."""
+    characters = (c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(escaped(text), ensure_ascii=False))
+    return "".join(characters)
+
+
+def _scalar(text: str) -> str:
     is_plain = re.fullmatch(r"[A-Za-z]\w*", text) and text.lower() not in ("true", "false", "null")
-    return text if is_plain else json.dumps(text, ensure_ascii=False)
+    return text if is_plain else quoted(text)
 
 
 def _listed(texts: Iterable[str]) -> str:
-    return f"[{', '.join(map(_quoted, texts))}]"
+    return f"[{', '.join(map(_scalar, texts))}]"
 
 
 def _names(columns: Sequence[Column]) -> dict[Column, str]:
@@ -49,8 +57,14 @@ def _target(columns: Sequence[Column], target: str | None) -> Column:
     return column
 
 
+def _missing(columns: Iterable[Column]) -> str:
+    """An option of one input, since what is a gap among numbers may be a class elsewhere."""
+    gaps = sorted({gap for column in columns for gap in column.gaps})
+    return f", missing: {_listed([*TABLE_MISSING, *gaps])}" * bool(gaps)
+
+
 def _input(name: str, kind: str, column: Column, options: str = "") -> str:
-    options = f", field: {_quoted(column.name)}" * (name != column.name) + options
+    options = f", field: {_scalar(column.name)}" * (name != column.name) + options
     return f"  {name}: {f'{{type: {kind}{options}}}' if options else kind}  # {column.note}"
 
 
@@ -65,7 +79,8 @@ def table_spec(source: str, facts: TableFacts, target_name: str | None) -> str:
 
     inputs, lookups, parts = [], [], []
     if numeric:
-        inputs.append(f"  numbers: {{type: features, field: {_listed(column.name for column in numeric)}}}")
+        fields = _listed(column.name for column in numeric)
+        inputs.append(f"  numbers: {{type: features, field: {fields}{_missing(numeric)}}}")
         parts.append("numbers")
     for column in symbolic:
         name, is_text = names[column], column.kind == "text"
@@ -76,14 +91,14 @@ def table_spec(source: str, facts: TableFacts, target_name: str | None) -> str:
         )
         parts.append(f"mean({name}_table[{name}], axis=1)" if is_text else f"{name}_table[{name}]")
     y, is_number = names[target], target.kind == "quantity"
-    inputs.append(_input(y, "number" if is_number else "label", target))
+    inputs.append(_input(y, "number" if is_number else "label", target, _missing([target])))
     result, last, loss, metric = (
         ("estimate", "linear(h, size=1)[:, 0]", "mse", "rmse")
         if is_number
         else ("logits", f"linear(h, size={y}.vocab_size)", "cross_entropy", "accuracy")
     )
 
-    gaps = sorted({gap for column in (*numeric, target) for gap in column.gaps})
+    settings = {key: value for key, value in facts.settings.items() if (key, value) != ("format", format_of(source))}
     batch = 32 if facts.rows < 10_000 else 128
     epochs = min(max(round(_STEPS * batch / facts.rows), 5), 100)
     left_out = [f"  # {shortened(one.name)} is left out: {one.note}" for one in others if one.kind == "unusable"]
@@ -91,9 +106,9 @@ def table_spec(source: str, facts: TableFacts, target_name: str | None) -> str:
         [f"# Predicts {shortened(target.name)} from the other columns.", "vars: {width: 64}"],
         [
             "data:",
-            f"  train: {source}",
+            f"  train: {quoted(source)}",
             "  valid: 0.2  # this share of the rows is held out, to choose the best weights",
-            *[f"  missing: {_listed([*TABLE_MISSING, *gaps])}"] * bool(gaps),
+            *(f"  {key}: {_scalar(value)}" for key, value in settings.items()),
         ],
         ["inputs:", *inputs, *left_out],
         ["lookups:", *lookups] * bool(lookups),

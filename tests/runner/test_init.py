@@ -6,7 +6,10 @@ import pytest
 import yaml
 from PIL import Image
 
+import specs
+from runner import data
 from runner.starter import TEMPLATES
+from tests.data.helpers import everything
 
 BRIEFLY = ("--set", "train.steps=2", "--set", "vars.width=4", "--json")
 
@@ -53,6 +56,51 @@ def test_a_quantity_is_regressed_from_a_spec_in_another_folder(runner):
     assert "rmse" in runner("train", "specs/price.yaml", *BRIEFLY).json["valid"]
 
 
+def write_sizes(name, spell, header="size,place,kind"):
+    """Thirty rows whose sizes all differ. One class is spelled as a gap among numbers may be."""
+    rows = (f"{spell(row, 1000 + 7 * row)},{'ab'[row % 2]},{['p', 'q', 'unknown'][row % 3]}\n" for row in range(30))
+    Path(name).write_text(f"{header}\n{''.join(rows)}", encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("spell", "sizes", "said"),
+    [
+        (lambda row, size: f'"{size:,}"', [1000, 1007], "t.csv:2:1: warning: 1,000 could mean 1.000 or 1000"),
+        (lambda row, size: size if row else "unknown", [np.nan, 1007], ""),
+        (lambda row, size: size if row else "#DIV/0!", [np.nan, 1007], "t.csv:2:1: warning: `#DIV/0!` among"),
+        (lambda row, size: size if row else "<5", None, "t.csv:2:1: warning: `size` looks like a column of numbers"),
+        (lambda row, size: f"${size}", None, "`$1000` is none, so it is not used"),
+    ],
+)
+def test_numbers_as_people_write_them(runner, spell, sizes, said):
+    write_sizes("t.csv", spell)
+    shown = runner("init", "--from", "t.csv", "--target", "kind").err
+    assert said in shown if said else not shown
+    dataset = data.load(specs.load("t.yaml", overrides=["data.valid=null"]))
+    assert dataset.encoders.vocabulary("kind").tokens == ["p", "q", "unknown"]
+    assert ("numbers" in dataset.encoders.inputs) == bool(sizes)
+    if sizes:
+        mean, scale = (dataset.encoders.state()[f"numbers/{key}"] for key in ("mean", "scale"))
+        found = everything(dataset)["numbers"][:2, 0] * scale + mean
+        np.testing.assert_allclose(found, np.nan_to_num(sizes, nan=1000 + 7 * 15), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["t.txt", "${t}.data"])
+def test_a_table_and_its_columns_may_have_any_name(runner, name):
+    write_sizes(name, lambda row, size: size, header="a ${b}\x7f,c\u2028d,kind")
+    runner("init", "t.yaml", "--from", name, "--target", "kind")
+    assert data.load(specs.load("t.yaml")).encoders.fields() == ["a ${b}\x7f", "c\u2028d", "kind"]
+
+
+def test_a_saved_index_is_left_out_and_a_name_used_twice_is_refused(runner):
+    write_sizes("t.csv", lambda row, size: size, header="Unnamed: 0,place,kind")
+    runner("init", "--from", "t.csv", "--target", "kind")
+    assert list(inputs_of("t.yaml")) == ["place", "kind"]
+    write_sizes("u.csv", lambda row, size: size, header="a,a,kind")
+    shown = runner("init", "--from", "u.csv", "--target", "kind", status=2).err
+    assert "u.csv:1:3: error: there are 2 columns called `a`" in shown
+
+
 def test_json_lines_text_treebanks_and_pictures(runner):
     rows = [{"a": row / 3, "b": [1, 2], "y": row > 9} for row in range(20)]
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -61,8 +109,8 @@ def test_json_lines_text_treebanks_and_pictures(runner):
     for number in range(10):
         Path(f"pictures/{number % 2}").mkdir(parents=True, exist_ok=True)
         Image.new("L", (5, 4), 20 * number).save(f"pictures/{number % 2}/{number}.png")
-    for data, target in (("rows.jsonl", "y"), ("words.txt", None), ("trees.conllu", "xpos"), ("pictures", None)):
-        spec = runner("init", "--from", data, *["--target", target] * bool(target), "--json").json["spec"]
+    for source, target in (("rows.jsonl", "y"), ("words.txt", None), ("trees.conllu", "xpos"), ("pictures", None)):
+        spec = runner("init", "--from", source, *["--target", target] * bool(target), "--json").json["spec"]
         assert np.isfinite(runner("train", spec, *BRIEFLY).json["valid"]["loss"])
     assert inputs_of("trees.yaml")["tags"]["field"] == "xpos"
 

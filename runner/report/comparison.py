@@ -1,7 +1,5 @@
 """`runner compare`: runs grouped by their settings, and ranked. Test figures are shown, but never decide."""
 
-import csv
-import io
 import json
 import math
 import statistics
@@ -10,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from runner.console import columns, number
+from runner.data.formats.cells import written
 from runner.report.runs import SPLITS, Record
 
 _WIDEST = 32  # characters of a setting in a table
@@ -150,15 +149,14 @@ class Comparison:
     def as_csv(self) -> str:
         pairs = [(split, name) for split in ("valid", "test", "train") for name in self.names[split]]
         figures = [f"{split}.{name}.{part}" for split, name in pairs for part in Statistic._fields]
-        writer = csv.writer(output := io.StringIO(), lineterminator="\n")
-        writer.writerow(["rank", *self.keys, "n", *figures, "parameters", "best", "pruned", "unfinished"])
+        table: list[list[Any]] = [["rank", *self.keys, "n", *figures, "parameters", "best", "pruned", "unfinished"]]
         for rank, row in enumerate(self.rows, 1):
             settings = [row.text(key) if key in row.settings else "" for key in self.keys]
             values = [value for pair in pairs for value in row.statistic(*pair) or (None, None)]
             best, counts = self.best(row), (row.count("pruned"), row.count("unfinished"))
-            rest = best.summary.get("parameters"), best.folder.path, *counts
-            writer.writerow([rank, *settings, len(row.counted), *values, *rest])
-        return output.getvalue()
+            rest = best.summary.get("parameters"), str(best.folder.path), *counts
+            table.append([rank, *settings, len(row.counted), *values, *rest])
+        return "".join(",".join(written(value, ",") for value in line) + "\n" for line in table)
 
     @property
     def table_keys(self) -> list[str]:

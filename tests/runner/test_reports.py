@@ -56,6 +56,12 @@ def test_compare_groups_seeds_and_ranks_on_validation(runner):
     assert re.search(r"1 +0\.2 +3 +0\.7500 ± 0\.0500 .* 1 unfinished", runner("compare").out)
 
 
+def test_a_setting_that_looks_like_a_formula_stays_text(runner):
+    made_up("a", "'=A1'", 0, ...)
+    made_up("b", -1, 0, ...)
+    assert {row["train.lr"] for row in csv.DictReader(io.StringIO(runner("compare", "--csv").out))} == {"'=A1", "-1"}
+
+
 def test_runs_on_other_data_are_not_averaged(runner):
     made_up("1", 0.1, 0, 0.5)
     made_up("2", 0.1, 1, 0.6, data="123456")

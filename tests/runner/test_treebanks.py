@@ -117,6 +117,18 @@ def test_metrics_are_those_of_the_predicted_file(runner, project):
     assert ours["by_id"] == share(a[2] == lemma for (a, _), lemma in zip(words, lemmas, strict=True))
 
 
+def test_a_sentence_too_long_for_mst_is_refused_at_its_line(runner, project):
+    words = (f"{number}\ta\ta\t_\t_\t_\t{number - 1}\tnmod\t_\tNER=O\n" for number in range(1, 2002))
+    Path("long.conllu").write_text("# too long\n" + "".join(words))
+    said = "long.conllu:2:3: error: the sentence has 2,001 words, and `mst` has a limit of 2,000"
+    assert said in runner("train", project, "--out", "run", "--set", "data.test=long.conllu", status=2).err
+    assert not Path("run").exists()
+    runner("train", project, "--out", "run")
+    for command in ("evaluate", "predict"):
+        assert said in runner(command, "run", "long.conllu", status=2).err
+    assert "\n2001\ta\t" in runner("predict", "run", "long.conllu", "--set", "outputs.head=null").out
+
+
 def test_checks_need_no_data(runner):
     Path("parser.yaml").write_text(SPEC)
     assert "[batch, time, char]" in runner("check", "parser.yaml").out

@@ -24,6 +24,7 @@ from runner.data.encoders.tokens import RunningTextEncoder, TokensEncoder
 from runner.data.encoders.words import CharsEncoder, ColumnTokensEncoder, TagsEncoder
 from runner.data.formats.base import Records
 from runner.data.teachers import Teachers
+from runner.data.tree_limit import TreeLimit
 from runner.data.vocabulary import Vocabulary
 from runner.errors import RunnerError
 from specs.diagnostics import Diagnostic
@@ -54,11 +55,7 @@ def _encoder(name: str, spec: Spec) -> Encoder[Any]:
     kind = spec.inputs[name].type
     if isinstance(spec.data, SentenceData) and kind == "tokens":
         return ColumnTokensEncoder(name, spec)
-    if not isinstance(spec.data, TextData):
-        return _ENCODERS[kind](name, spec)
-    if kind != "tokens":
-        raise spec.error(("inputs", name), f"format `text` gives only `tokens`, but `{name}` is of type `{kind}`")
-    return RunningTextEncoder(name, spec)
+    return RunningTextEncoder(name, spec) if isinstance(spec.data, TextData) else _ENCODERS[kind](name, spec)
 
 
 class Encoders:
@@ -66,6 +63,7 @@ class Encoders:
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.teachers = spec, Teachers()
+        self._tree_limit = TreeLimit(spec)
         self.inputs = {name: _encoder(name, spec) for name in spec.inputs}
         symbolic = {name: one for name, one in self.inputs.items() if isinstance(one, SymbolEncoder)}
         for one in symbolic.values():
@@ -112,6 +110,7 @@ class Encoders:
                     ):
                         hint = "both need one value for each word"
                     raise records.error(row, self.inputs[name].field, message, hint)
+        self._tree_limit.check(records, columns)
         return columns
 
     def review(self, tallies: Mapping[str, Tally], split: str, *, strict: bool) -> list[Diagnostic]:

@@ -1,0 +1,43 @@
+"""Refusing a sentence that is too long for `mst` where it stands, before its arcs fill the memory."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import specs
+from engine import graph, sizes
+from engine.nn.trees import MOST_WORDS, SpanningTree
+from engine.tensor import Tensor
+from runner.data.columns import Column
+from runner.data.formats.base import Records
+from specs.spec import Spec
+
+
+def _tree_axes(values: list[Tensor]) -> set[object]:
+    atoms = (sizes.as_atom(node.shape[-1]) for node in graph.every_node(values) if isinstance(node.op, SpanningTree))
+    return {atom.identity for atom in atoms if isinstance(atom, sizes.Ragged)}  # an input's is its axis's name
+
+
+class TreeLimit:
+    """The graph is looked at only once so long a sequence turns up. `mst` itself refuses any that this lets by."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+
+    @cached_property
+    def _axes(self) -> tuple[set[object], set[object]]:
+        """Those along which the losses and metrics find trees, and those along which the outputs do."""
+        try:
+            model = specs.lower(self._spec).evaluation
+        except specs.SpecError:
+            return set(), set()
+        outputs = [one.value for one in model.outputs.values()]
+        return _tree_axes([*model.losses.values(), *model.metrics.values()]), _tree_axes(outputs)
+
+    def check(self, records: Records, columns: Mapping[str, Column]) -> None:
+        is_predicting = records.reader.request.rewriting
+        for name, column in columns.items():
+            for axis in column.every_axis:
+                if (is_long := axis.lengths > MOST_WORDS).any() and axis.name in self._axes[is_predicting]:
+                    row = int(is_long.argmax())
+                    message = f"the sentence has {axis.lengths[row]:,} words, and `mst` has a limit of {MOST_WORDS:,}"
+                    raise records.error(row, self._spec.inputs[name].fields[0], message, "split it, or leave it out")

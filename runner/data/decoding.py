@@ -22,12 +22,17 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive, such as an Excel workbook or an .npz file",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word document",
-    b"\x89HDF": "an HDF5 file",
-    b"\x93NUMPY": "a NumPy array",
-    b"PAR1\x15": "a Parquet file",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    rb"PK\x03\x04": "a zip archive, such as an Excel workbook or an .npz file",
+    rb"(?s).{257}ustar(\0|  \0)": "a tar archive",
+    rb"7z\xbc\xaf|Rar!\x1a": "a 7-Zip or RAR archive",
+    rb"\xd0\xcf\x11\xe0|\{\\rtf1": "an Excel or Word document",
+    rb"%PDF-": "a PDF document",
+    rb"SQLite format 3\0": "an SQLite database",
+    rb"\x89HDF": "an HDF5 file",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"PAR1\x15": "a Parquet file",
+    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    rb"\x1f\x8b\x08": "compressed twice",
 }
 _NAME_IT = "name the file's encoding in `data`, such as `encoding: latin-1`, or save it as UTF-8"
 
@@ -44,8 +49,9 @@ class TextFile:
         with file.open() as stream:
             start = stream.read(4096)
             for signature, what in _NOT_TEXT.items():
-                if start.startswith(signature):
-                    raise file.error(f"the file is not text: it is {what}", "save it as text, or set `data.format`")
+                if re.match(signature, start):
+                    hint = "unpack it or save it as text, or set `data.format`"
+                    raise file.error(f"the file is not text: it is {what}", hint)
             marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
             stream.seek(0)
             self.encoding = marked or encoding or _unmarked_utf16(start) or _utf8_or_western(stream)

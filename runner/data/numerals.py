@@ -43,7 +43,11 @@ class Numerals:
     A cell such as 1,234 is read by its column's mark, else by the file's and by the `usual` one for its separator.
     """
 
-    def __init__(self, fixed: str | None = ".", usual: str = ".", sample: Iterable[str] = ()) -> None:
+    def __init__(
+        self, fixed: str | None = ".", usual: str = ".", sample: Iterable[str] = (), is_settable: bool = False
+    ) -> None:
+        setting = 'say which it is in `data`: `decimal: "."` or `decimal: ","`'
+        self.remedy = setting if is_settable else "write it like -1234.5"  # for a number that is `Unclear`
         self._fixed, self._usual = fixed, usual
         marks = set() if fixed else set(_evident_marks(sample))
         self._of_file = fixed or (marks.pop() if len(marks) == 1 else None)

@@ -29,6 +29,7 @@ Blame: TypeAlias = Callable[[str, str], SpecError]  # message, hint -> an error 
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 _SIGNATURES = {".gz": rb"\x1f\x8b", ".bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", ".xz": rb"\xfd7zXZ\x00"}
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LAYOUT = re.compile(r"^\s*([-=*~^+]{3}|[|+]|>>>|#)|::=", re.MULTILINE)  # of tables, headings, code and grammar
 
 
@@ -81,7 +82,9 @@ class File:
         """The bytes, decompressed if they are compressed, whatever the file is called."""
         try:
             with self._raw() as raw:
-                start = raw.read(10)
+                start = raw.read(len(_LFS_POINTER))
+                if start == _LFS_POINTER:
+                    raise self.error("the file holds no data: it is a Git LFS pointer", "run `git lfs pull`")
                 raw.seek(0)
                 kind = next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, start)), None)
                 with COMPRESSIONS[kind](raw) if kind else raw as stream:

@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from engine.tensor import Array
 from runner.data.formats.arrays import ArraysReader
-from runner.data.formats.base import Records, as_text, filled, json_line, plain
+from runner.data.formats.base import Reader, Records, as_text, filled, json_line, plain
 from runner.data.formats.cells import written
 from runner.data.formats.csv import CsvReader
 from runner.data.formats.parquet import ParquetReader, arrow
@@ -47,10 +47,17 @@ class _TextWriter(Writer):
     _heading = ""
     _owed = ""  # by the last file's last example, should another follow
 
+    def _suits(self, reader: Reader) -> bool:
+        """Whether the input is a table of the kind that the output's name asks for."""
+        if not isinstance(reader, CsvReader):
+            return False
+        has_tabs = reader.layout.separator == "\t"
+        return self._ending == extension(reader.file.name) or has_tabs == (self._ending == ".tsv")
+
     def _rendered(self, records: Records, predicted: Predicted) -> tuple[str, str, list[str]]:
         """The encoding, the heading, and each example's text."""
         reader, pairs = records.reader, zip(records.originals, predicted, strict=True)
-        as_table = self._ending in CsvData.extensions and not isinstance(reader, CsvReader)
+        as_table = self._ending in CsvData.extensions and not self._suits(reader)
         if not as_table and self._ending not in JsonlData.extensions:
             lines = [reader.rewritten(original, values) for original, values in pairs]
             lines[0], self._owed = self._owed + lines[0], reader.separator(records.originals[-1])

@@ -107,6 +107,7 @@ def test_json_lines_in_and_out(tmp_path, treebank):
         ("3\tn't", "4\tn't", (9, 1), "word 3 of the sentence is numbered `4`"),
         ("\n\n1\tNA", "\n1\tNA", (17, 1), "a blank line must end each sentence"),
         ("\tNA\tNA", "\tNA", (18, 1), "has 9 columns, but CoNLL-U has 10"),
+        ("# newdoc id = made up", "# global.columns = ID FORM UPOS LEMMA", (1, 1), "CoNLL-U Plus"),
         ("\t", " ", (4, 1), "separated by tabs"),
     ],
     ids=lambda value: str(value)[:20],
@@ -166,6 +167,27 @@ def test_columns(tmp_path, entities):
 )
 def test_a_file_to_predict_for_may_lack_the_targets(tmp_path, entities, given, written):
     assert predicted(entities, tmp_path, given, always(entities, tag="O"), ending=".txt").decode() == written
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a O\r\r\nb O\r\r\n\r\r\nc O\r\r\n",
+        "Token\tTag\na\tO\nb\tO\n\nc\tO",
+        "-docstart- O\ra O\rb O\r\rc O\r",
+    ],
+)
+def test_other_ways_to_save_columns(tmp_path, content):
+    dataset = load(tmp_path, "t.conll", content, TAGGER, columns=["token", "tag"])
+    assert tokens_of(dataset, "words") == [["a", "b"], ["c"]]
+    twice = predicted(dataset, tmp_path, [content.removeprefix("Token\tTag\n")] * 2, echo("words"), ending=".conll")
+    again = load(tmp_path, "t.conll", twice, TAGGER, columns=["token", "tag"])
+    assert tokens_of(again, "words") == [["a", "b"], ["c"]] * 2
+
+
+def test_the_limit_on_a_sentence(tmp_path):
+    fault = refusal(load, tmp_path, "t.conll", "a O\n" * 100_001, TAGGER, columns=["token", "tag"])
+    assert (fault.line, fault.message) == (100_001, "the sentence is longer than the limit of 100,000 words")
 
 
 def test_faults_in_columns(tmp_path):

@@ -8,7 +8,6 @@ import random
 import numpy as np
 import pytest
 
-from runner.data import decoding
 from runner.data.formats import Request, cells
 from runner.data.formats.csv import CsvReader
 from runner.data.sources import File
@@ -56,6 +55,11 @@ SAVED_AS = {
     "quoted newlines": each_line(lambda line: '"a, ""b""\r\n\nc",' + line),
     "minus sign": CLEAN.replace("-", "−"),
     "joined files": CLEAN.replace("b\n", "b\n\ufeffbody_mass,place,kind\n"),
+    "joined files, quoted and in capitals": CLEAN.replace("b\n", 'b\n"BODY MASS","PLACE","KIND"\n'),
+    "pandas index": "".join(f"{at or ''},{line}\n" for at, line in enumerate(CLEAN.splitlines())),
+    "separator after each row": CLEAN.replace("\n", ",\n").replace("kind,", "kind"),
+    "markdown": each_line(lambda line: f"| {line.replace(',', ' | ')} |").replace("|\n", "|\n|--:|---|---|\n", 1),
+    "invisible marks": CLEAN.replace("body_mass,place", '"\ufeffbody_mass",place\u200b'),
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode("utf-16")),
@@ -68,7 +72,7 @@ def test_every_way_of_saving_gives_the_clean_result(tmp_path, way):
     assert everything(dataset)["body_mass"].tolist() == [1.5, -20.25, 1234.5]
     assert tokens_of(dataset, "place") == ["Zürich", "Bern", "Zürich"]
     assert tokens_of(dataset, "kind") == ["a", "b", "a"]
-    assert ("Windows-1252" in messages(dataset)) == (way == "windows-1252")
+    assert ["Windows-1252" in warning.message for warning in dataset.warnings] == [True] * (way == "windows-1252")
 
 
 FAULTS = {
@@ -86,6 +90,7 @@ FAULTS = {
     "stray quotes": (CLEAN.replace("Zürich", '"Zürich'), 2, 5, "goes on after its closing quote, on line 4"),
     "absent column": (CLEAN.replace("place", "plaice"), 1, 1, "no column `place`"),
     "column twice": ("body_mass,place,kind,kind\n1,a,b,c\n", 1, 22, "2 columns called `kind`"),
+    "joined in another order": (CLEAN + "kind,place,body_mass\n", 5, 1, "in another order"),
     "mixed marks": (GERMAN.replace("-20,25", "-20.25"), 3, 1, "has a decimal point"),
     "ambiguous comma": ('body_mass,place,kind\n"1,234",a,b\n', 2, 1, "could mean 1.234 or 1234"),
     "ambiguous point": ("body_mass;place;kind\n1.234;a;b\n", 2, 1, "could mean 1.234 or 1234"),
@@ -146,19 +151,58 @@ def test_tab_separated_text_may_begin_with_a_quotation(tmp_path):
     assert tokens_of(dataset, "text") == [['"Go"', "he", "said,", "twice"]]
 
 
-def test_a_row_of_totals_is_pointed_out(tmp_path):
-    assert ":4:1: warning" in messages(load(tmp_path, "t.csv", "a,b,c\nx,1,u\ny,2,v\nTotal,3,\n", {"b": "float"}))
+@pytest.mark.parametrize(
+    ("rows", "places", "cause"),
+    [
+        ("x,1,u\ny,2,v\nTotal,3,\n", [(4, 1)], "looks like a total"),
+        ("x,1,u\ny,2,v\nTotal,3,w\n", [(4, 1)], "looks like a total"),
+        ("x,1,u\n,1,Sum\n", [], ""),
+        ("sum,1,u\nsum,2,v\n", [], ""),
+        ("x,1,u\ny,1,200,\n", [(3, 9)], "4 cells where others have 3"),
+        ('",1,u\ny,2,v\n",3,w\n', [(2, 1)], "read as one cell"),
+        ('"x,\ny",1,u\n', [], ""),
+    ],
+)
+def test_rows_that_may_not_mean_what_they_say(tmp_path, rows, places, cause):
+    warnings = load(tmp_path, "t.csv", "a,b,c\n" + rows, {"b": "float"}).warnings
+    assert [(one.line, one.column) for one in warnings if cause in one.message] == places
 
 
-def test_the_limit_on_a_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_LINE", 2**20)
-    found = refusal(load, tmp_path, "t.csv", "x\n1\n" + "2" * (2**20 + 1), {"x": "float"})
-    assert (found.line, found.message) == (3, "the line is longer than the limit of 1 MiB")
+@pytest.mark.parametrize(
+    ("content", "hint"),
+    [
+        ('"x","y"\n"1",2,3\n', "as R writes it"),
+        ("x y\n1 2\n", "`data.separator`"),
+        ('"x,y"\n"1,2"\n', "one quoted cell"),
+        ('{"x": 1}\n', "looks like JSON"),
+        ("<!DOCTYPE html>\n", "a web page"),
+        ("x,y\n1,2\n".encode("utf-32-le"), "encoding"),
+        ('x\ty\n1\t"Go on\n', "`format: lines`"),
+    ],
+)
+def test_a_hint_names_the_likely_cause(tmp_path, content, hint):
+    assert hint in refusal(load, tmp_path, "t.csv", content, {"x": "float"}).hint
+
+
+def test_a_row_may_equal_a_header_of_numbers(tmp_path):
+    dataset = load(tmp_path, "t.csv", "0,1\n1,0\n0,1\n", {"x": {"type": "int", "field": "1"}})
+    assert everything(dataset)["x"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("kind", ["tokens", "tags"])
+def test_a_list_that_was_saved_in_a_cell(tmp_path, kind):
+    cells = ["['a', 'b c']", '["a", "b c"]', "['a'\n 'b c']", "[1 2]", "[1, 2]", "[deleted]", "[1] a [2]"]
+    csv.writer(text := io.StringIO()).writerows([cell, 0] for cell in ["t", *cells])
+    expected = [["a", "b c"]] * 3 + [["1", "2"]] * 2 + [["[deleted]"], ["[1]", "a", "[2]"]]
+    assert tokens_of(load(tmp_path, "t.csv", text.getvalue(), {"t": kind}), "t") == expected
+    letters = load(tmp_path, "t.csv", "t\n[1]\n", {"t": "tokens(split='char')"})
+    assert tokens_of(letters, "t") == [["[", "1", "]"]]
 
 
 def test_an_open_quote_stops_at_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(cells, "MAX_LINE", 100)
-    assert refusal(load, tmp_path, "t.csv", 'x\n"a\n' + "b\n" * 100 + '"', {"x": "label"}).line == 2
+    found = refusal(load, tmp_path, "t.csv", 'x\n"a\n' + "b\n" * 100 + '"', {"x": "label"})
+    assert (found.line, "within the limit" in found.message) == (2, True)
 
 
 @pytest.mark.parametrize("separator", ",;\t")

@@ -92,6 +92,7 @@ def test_mostly_unseen_labels_suggest_the_map_that_mends_them(tmp_path):
 @pytest.mark.parametrize("twin", ["Yes", "yes.", "ｙｅｓ", "yes\0"])
 def test_classes_that_look_alike_are_pointed_out(tmp_path, twin):
     assert "are two classes" in messages(from_rows(tmp_path, column("y", ["yes", "no", twin]), {"y": "label"}))
+    assert "are two values" in messages(from_rows(tmp_path, column("y", ["yes", "no", twin]), {"y": "category"}))
 
 
 @pytest.mark.parametrize(
@@ -135,7 +136,11 @@ def test_a_shared_vocabulary_counts_all_its_fields(tmp_path):
     assert dataset.encoders.facts()["b"].vocab_size == 3
 
 
-@pytest.mark.parametrize(("kind", "cell"), [("tokens", "a " * 100_001), ("int(shape=[time])", [0] * 100_001)], ids="ti")
+@pytest.mark.parametrize(
+    ("kind", "cell"),
+    [("tokens", "a " * 100_001), ("tags", "a " * 100_001), ("int(shape=[time])", [0] * 100_001)],
+    ids=range(3),
+)
 def test_the_limit_on_a_sequence(tmp_path, kind, cell):
     found = refusal(from_rows, tmp_path, column("t", [cell[:2], cell]), {"t": kind})
     assert (found.line, found.message) == (2, "`t` is a sequence of 100,001, and the limit is 100,000")

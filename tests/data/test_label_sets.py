@@ -20,6 +20,7 @@ TAGS = {"tags": "multi_label"}
         (["sci fi", "drama"], {}),
         ('["sci fi", "drama"]', {}),
         ("['sci fi', 'drama']", {}),
+        ("['sci fi' 'drama']", {}),
     ],
 )
 def test_every_spelling_gives_the_same_row(tmp_path, cell, options):

@@ -49,6 +49,9 @@ def test_other_formats_in_and_out(tmp_path, signs, capsysbinary):
     assert gzip.decompress(packed.read_bytes()).decode() == "x,id,y,half\n0.2,[7],très,0.1\n"
     table = write(tmp_path / "in.csv", "x\n-2\n")
     assert read_json(predict(signs, table, ["x"], by_sign, "out.jsonl")) == [{"x": "-2", "y": "low", "half": -1}]
+    assert predict(signs, table, ["x"], by_sign, "out.tsv").read_text() == "x\ty\thalf\n-2\tlow\t-1.0\n"
+    tabs = write(tmp_path / "in.tsv", "x\tnote\n-2\ta,b\n")
+    assert predict(signs, tabs, ["x"], by_sign, "out.csv").read_text() == 'x,note,y,half\n-2,"a,b",low,-1.0\n'
     predict(signs, table, ["x"], by_sign, None)
     assert capsysbinary.readouterr().out == b"x,y,half\n-2,low,-1.0\n"
 

@@ -83,3 +83,9 @@ def test_odd_first_lines():
 def test_faults(content, line, said):
     fault = refusal(read_vectors, File("v", content), TOKENS, 3)
     assert (fault.line, said in fault.message) == (line, True), fault.message
+
+
+def test_the_limit_on_a_line(monkeypatch):
+    monkeypatch.setattr("runner.data.vectors.MAX_LINE", 2**20)
+    fault = refusal(read_vectors, File("v", b"a 1 2 3\n" + b"b" * 2**20 + b" 1 2 3\n"), TOKENS, 3)
+    assert (fault.line, fault.message) == (2, "the line is longer than the limit of 1 MiB")

@@ -74,3 +74,16 @@ def test_each_row_may_hold_words(runner, runs):
     runner("train", "spec.yaml", "--out", "run")
     found = csv.DictReader(runner("predict", "run", "t.csv").out.splitlines())
     assert [(row["tags"], float(row["sales"])) for row in found] == [(text, len(text.split())) for text in texts]
+
+
+@pytest.mark.parametrize("id", [3, -2, 2**32])
+def test_an_id_outside_its_table_is_refused(runner, id):
+    Path("spec.yaml").write_text(
+        "data: {train: [{i: 0}, {i: 2}]}\ninputs: {i: int}\nlookups: {table: {rows: 3, shape: [2]}}\n"
+        "loss: sum(table[i])\noutputs: {row: 'table[i]'}"
+    )
+    Path("t.csv").write_text(f"i\n1\n{id}\n")
+    runner("train", "spec.yaml")
+    for command in ("evaluate", "predict"):
+        result = runner(command, "spec.yaml", "t.csv", status=2)
+        assert (result.out, f" {id}" in result.err.partition("error:")[2]) == ("", True)

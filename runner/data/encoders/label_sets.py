@@ -1,10 +1,6 @@
 """`multi_label`: any number of classes for each example."""
 
-import ast
-import json
-import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, compress
 from typing import Any
@@ -16,7 +12,7 @@ from engine.tensor import Array
 from runner.data.columns import Column
 from runner.data.encoders.base import Encoder, Tally, Trim
 from runner.data.encoders.symbols import SymbolEncoder, unseen_labels
-from runner.data.encoders.values import name_of
+from runner.data.encoders.values import name_of, written_list
 from runner.data.formats.base import Labels, Records, json_text, shortened
 from specs.diagnostics import Diagnostic, SpecError
 from specs.inputs import MultiLabelInput
@@ -36,22 +32,11 @@ class Flags(Column):
         return np.where(bits[:, -1:], np.nan, bits[:, :-1]).astype(self.dtype)
 
 
-def _written_list(text: str) -> Any:
-    """A list as JSON spells it, or as pandas saves one in a CSV cell; any other text as it is."""
-    if text[:1] + text[-1:] in ("[]", "()", "{}"):
-        for read in (json.loads, ast.literal_eval):
-            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                if isinstance(found := read(text), list | tuple | set):
-                    return list(found)
-    return text
-
-
 class MultiLabelEncoder(SymbolEncoder[MultiLabelInput]):
     def _labels(self, records: Records, row: int, cell: Any) -> list[Any]:
         if isinstance(cell, str):
             split = self.settings.split
-            if isinstance(cell := _written_list(cell), str):
+            if isinstance(cell := written_list(cell), str):
                 return cell.split() if split == "space" else list(cell) if split == "char" else cell.split(split)
         items = list(cell) if isinstance(cell, list | tuple) else [cell]
         if any(isinstance(item, list | tuple | dict | set) for item in items):

@@ -153,6 +153,13 @@ class SymbolEncoder(Encoder[Symbolic]):
 
 
 class CategoryEncoder(SymbolEncoder[CategoryInput]):
+    def fit(self, first: Records) -> Sequence[Diagnostic]:
+        super().fit(first)
+        for twin, value in _look_alikes(self.vocabulary.tokens if self is self.family[0] else ()):
+            message = f"`{shortened(twin)}` and `{shortened(value)}` are two values of `{self.name}`"
+            return [self.spec.diagnostic(("inputs", self.name), message, "if they are one, spell them alike")]
+        return ()
+
     def encode(self, records: Records, tally: Tally) -> Column:
         names = self._occurrences(records)
         ids = self.vocabulary.ids(names, UNSEEN)
@@ -181,11 +188,9 @@ class LabelEncoder(SymbolEncoder[LabelInput]):
         keys, classes = ("inputs", self.name), self.vocabulary.tokens
         if len(classes) == 1:
             return [self.spec.diagnostic(keys, f"every training example has the one class `{shortened(classes[0])}`")]
-        spellings: dict[str, str] = {}
-        for label in classes:
-            if (twin := spellings.setdefault(loosely(label), label)) != label and len(label) > 1:
-                message = f"`{shortened(twin)}` and `{shortened(label)}` are two classes of `{self.name}`"
-                return [self.spec.diagnostic(keys, message, f"if they are one, write {_map_text({label: twin})}")]
+        for twin, label in _look_alikes(classes):
+            message = f"`{shortened(twin)}` and `{shortened(label)}` are two classes of `{self.name}`"
+            return [self.spec.diagnostic(keys, message, f"if they are one, write {_map_text({label: twin})}")]
         return ()
 
     def encode(self, records: Records, tally: Tally) -> Column:
@@ -214,8 +219,8 @@ def unseen_labels(tally: Tally, known: Sequence[str]) -> tuple[str, str, bool]:
     labels = [label for label, _ in tally.unseen.most_common(5)]
     listed = ", ".join(f"`{shortened(label)}`" for label in labels) + ", …" * (len(tally.unseen) > len(labels))
     alike = {loosely(label): label for label in known}
-    meant = {label: alike.get(loosely(label)) or near_miss(label, known[:1000]) for label in labels}
-    guesses = {label: close for label, close in meant.items() if close}
+    guesses = {label: alike[loosely(label)] for label in labels if loosely(label) in alike}
+    guesses = guesses or {label: close for label in labels if (close := near_miss(label, known[:1000]))}
     hint = f"if they are other spellings of its classes, write {_map_text(guesses or {labels[0]: known[0]})}"
     return listed, hint, bool(guesses)
 
@@ -224,6 +229,14 @@ def loosely(label: str) -> str:
     """Without case, wide letters, invisible characters, a final full stop, or the `.0` of a whole number."""
     visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label)))
     return visible.casefold().removesuffix(".0").removesuffix(".")
+
+
+def _look_alikes(names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Pairs that may be one name. Single letters are told apart by their case on purpose."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (twin := spellings.setdefault(loosely(name), name)) != name and len(name) > 1:
+            yield twin, name
 
 
 def _map_text(renamed: Mapping[str, str]) -> str:

@@ -14,7 +14,7 @@ from engine.tensor import Array
 from runner.data.columns import Column, Lengths
 from runner.data.encoders.base import Tally, Trim, check_lengths
 from runner.data.encoders.symbols import SymbolEncoder
-from runner.data.encoders.values import name_of
+from runner.data.encoders.values import name_of, sequence_cells
 from runner.data.formats.base import Records, shortened
 from runner.data.formats.text import units
 from runner.data.vocabulary import BOS, EOS
@@ -56,6 +56,8 @@ class TokensEncoder(SymbolEncoder[TokensInput]):
 
     def _sequences(self, records: Records) -> list[list[str]]:
         settings, cells = self.settings, records.fields[self.field]
+        if settings.split == "space":  # with any other, brackets and quotes are a part of the text
+            cells = sequence_cells(records, self.field)
         # Words such as NA are words. Only the input's own list can make a whole cell stand for no text.
         missing = settings.missing or ()
         room = None if settings.max_length is None else max(settings.max_length - len(self.reserved), 0)

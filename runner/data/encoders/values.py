@@ -1,8 +1,12 @@
 """Cells as numbers and as names, whichever format they came from."""
 
+import ast
 import json
 import math
+import re
 import unicodedata
+import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +17,8 @@ from runner.data.formats.base import Records, json_text, shortened
 from runner.data.numerals import Unclear
 
 _WORDS = {"": math.nan, "true": 1, "false": 0}
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[-+.0-9e]++""")
+_SPACED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})\s*+)++\]")
 
 
 def name_of(cell: Any) -> str | None:
@@ -24,6 +30,34 @@ def name_of(cell: Any) -> str | None:
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return None
     return json_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def written_list(text: str) -> Any:
+    """A list as JSON, Python or NumPy spells it, which is how pandas saves one in a cell; any other text as it is."""
+    if text[:1] + text[-1:] in ("[]", "()", "{}"):
+        # Python would join the texts in ['a' 'b'].
+        listed = f"[{','.join(_ITEM.findall(text))}]" if _SPACED_LIST.fullmatch(text) else text
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                if isinstance(found := read(listed), list | tuple | set):
+                    return sorted(found, key=repr) if isinstance(found, set) else list(found)
+    return text
+
+
+def _words_of(text: str) -> Any:
+    found = written_list(text)
+    return found if {str, int, float, bool, type(None)}.issuperset(map(type, found)) else text
+
+
+def sequence_cells(records: Records, field: str) -> Sequence[Any]:
+    """The field as Python values, where each is text to split at spaces or a list of words."""
+    cells = records.fields[field]
+    if isinstance(cells, np.ndarray):
+        return list(cells.tolist())
+    if not records.reader.spells_lists:
+        return cells
+    return [_words_of(cell) if cell.startswith("[") else cell for cell in cells]
 
 
 def single_cells(records: Records, field: str) -> list[Any]:
@@ -101,7 +135,7 @@ class Numbers:
                 return float(self.whole(np.array(number, float), row))
             return number
         except Unclear as error:
-            message, hint = str(error), 'say which it is in `data`: `decimal: "."` or `decimal: ","`'
+            message, hint = str(error), self._numerals.remedy
         except (ValueError, TypeError, OverflowError):
             message = f"`{self._field}` needs a number, but found `{shortened(text)}`"
             hint = f"if that stands for no value, list it in `missing`: [{json_text(text[:60])}]"

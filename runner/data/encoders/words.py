@@ -13,23 +13,22 @@ from engine.nn.losses import MISSING, UNSEEN
 from engine.tensor import Array
 from runner.data.columns import Column, Lengths, Nested
 from runner.data.encoders.base import Encoder, Tally, Trim, check_lengths
-from runner.data.encoders.symbols import SymbolEncoder
+from runner.data.encoders.symbols import SymbolEncoder, unseen_labels
 from runner.data.encoders.tokens import TokensEncoder
-from runner.data.encoders.values import name_of
-from runner.data.formats.base import Records, json_text, shortened
+from runner.data.encoders.values import name_of, sequence_cells
+from runner.data.formats.base import Records, shortened
 from runner.data.vocabulary import BOS, EOS
 from specs.diagnostics import Diagnostic, SpecError
 from specs.inputs import TIME, CharsInput, RaggedAxis, TagsInput
 from specs.schema import MAX_SEQUENCE
 
-_LISTED_LABELS = 5
 _MADE_UP_TAGS = ("B-X", "I-X", "O")  # which `span_f1` can read
 
 
 def word_lists(records: Records, field: str) -> list[list[str]]:
     """Each example's words, from a list of them or from text, which is split at spaces. A null is empty text."""
-    cells, lists = records.fields[field], []
-    for row, cell in enumerate(cells.tolist() if isinstance(cells, np.ndarray) else cells):
+    lists = []
+    for row, cell in enumerate(sequence_cells(records, field)):
         items = cell.tolist() if isinstance(cell, np.ndarray) else cell
         if not isinstance(items, list | tuple | dict):
             lists.append((name_of(items) or "").split())
@@ -125,14 +124,9 @@ class TagsEncoder(SymbolEncoder[TagsInput]):
             yield replace(warning, hint=warning.hint + "; to make its absence a class, write `missing: []`" * is_item)
         if not tally.unseen:
             return
-        labels = [label for label, _ in tally.unseen.most_common(_LISTED_LABELS)]
-        listed = ", ".join(f"`{shortened(label)}`" for label in labels) + ", …" * (len(tally.unseen) > len(labels))
+        listed, hint, _ = unseen_labels(tally, self.vocabulary.tokens)
         message = f"training never saw the `{self.name}` of {tally.share('unseen')} words of {split}: {listed}"
         if strict and 2 * tally.counts["unseen"] > tally.values - tally.counts["missing"]:
-            alike = {label.casefold(): label for label in self.vocabulary.tokens}
-            meant = {label: alike[label.casefold()] for label in labels if label.casefold() in alike}
-            renamed = json_text(meant or {labels[0]: self.vocabulary.tokens[0]})
-            hint = f"if they are other spellings of its classes, write `map: {renamed}`"
             raise SpecError(*tally.report("unseen", message, hint))
         yield from tally.report("unseen", f"{message}; they are never predicted")
 

@@ -3,7 +3,9 @@
 import math
 import re
 import struct
+import sys
 import tokenize
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -61,7 +63,8 @@ def _idx(file: File, name: str, stream: IO[bytes]) -> Stored:
 def _npy(file: File, name: str, opener: Callable[[], IO[bytes]]) -> Stored:
     stream = opener()
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, by_column, dtype = read_header(stream)
+    with warnings.catch_warnings(action="ignore"):  # such as that Python 2 saved it
+        shape, by_column, dtype = read_header(stream)
     if dtype.hasobject:
         message = f"`{name}` holds pickled Python objects, which are never loaded"
         raise file.error(message, "save arrays of numbers or text; rows of unequal length suit JSON Lines")
@@ -81,6 +84,8 @@ def _flat(
             data += piece
         if len(data) < wanted:
             raise file.error(f"the file is cut short: `{name}` has less data than its shape {list(shape)} needs")
+        if dtype.kind == "U" and np.frombuffer(data, f"{dtype.byteorder}u4").max(initial=0) > sys.maxunicode:
+            raise file.error(f"the file is damaged: the text of `{name}` is not Unicode")
         return np.frombuffer(data, dtype)
 
     def read(start: int, stop: int) -> Array:

@@ -83,6 +83,7 @@ class Reader:
     """One file of one format. Unless a format says otherwise, its predictions are written as JSON Lines."""
 
     missing: ClassVar[tuple[str, ...]] = ("",)  # what stands for no value, unless the spec says
+    spells_lists: ClassVar[bool] = False  # it has no lists of its own, so programs save theirs as text
     encoding = "utf-8"
     folder = Path()  # where the paths in its fields start
 
@@ -172,8 +173,9 @@ class LineReader(Reader):
 
 @lru_cache(maxsize=1024)
 def folded(name: str) -> str:
-    """A field's name without what people vary: case, accent forms, and spaces, hyphens or underscores."""
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
+    """A field's name without what people vary: case, accent forms, invisible marks, spaces, hyphens, underscores."""
+    visible = re.sub("[\u00ad\u200b\u200e\u200f\u2060\ufeff]", "", name)
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", visible).casefold()).strip()
 
 
 def matching(field: str, names: Sequence[str]) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.data.formats.base import RUN_BYTES, LineReader, Request, absent, json_text, matching
+from runner.data.formats.base import RUN_BYTES, LineReader, Request, absent, folded, json_text, matching
 from runner.data.sources import File
 from runner.errors import RunnerError
 from specs.diagnostics import Diagnostic, SpecError
@@ -47,7 +47,8 @@ class SentenceReader(LineReader):
         for number, line in self.text.lines():
             sentence.lines.append(line)
             if line.isspace() or not line:
-                if rows:
+                # Python's `csv` module ends lines in CR CR LF on Windows, unless it is told not to.
+                if rows and not (line == "\r\n" and sentence.lines[-2].endswith("\r")):
                     ended, sentence, rows = (sentence, rows), Sentence(number + 1, [], []), []
             elif (cells := self._cells(number, line, len(rows))) is not None:
                 if ended:
@@ -88,8 +89,10 @@ class SentenceReader(LineReader):
 
     def separator(self, original: Any) -> str:
         lines = original.lines
-        end = "\r\n" if lines[0].endswith("\r\n") else "\n"
-        return end * (not lines[-1].endswith(("\n", "\r"))) + end * (not lines[-1].isspace())
+        end = "\r" if lines[0].endswith("\r") else "\r\n" if lines[0].endswith("\r\n") else "\n"
+        after = "".join(lines[original.words[-1] :]).replace("\r\r\n", "\n")
+        has_break = any(line.isspace() for line in re.split(r"(?<=\n)|(?<=\r)(?!\n)", after))
+        return end * (not lines[-1].endswith(("\n", "\r"))) + end * (not has_break)
 
     def _texts(self, field: str, predicted: Any, sentence: Sentence) -> list[str]:
         """One cell for each word."""
@@ -139,7 +142,7 @@ class ConllReader(SentenceReader):
     def _cells(self, number: int, line: str, position: int) -> list[str] | None:
         text = line.rstrip("\r\n")
         cells = [cell.strip(" ") for cell in text.split("\t")] if "\t" in text else _BETWEEN_SPACES.findall(text)
-        if cells[0] == "-DOCSTART-":
+        if cells[0].upper() == "-DOCSTART-" or (number == 1 and self._is_header(cells)):
             return None
         while len(cells) > len(self._names or self._declared) and not cells[-1]:
             cells.pop()
@@ -147,6 +150,10 @@ class ConllReader(SentenceReader):
         if len(cells) != len(self._names):
             raise self._misfit(number, line, len(cells))
         return cells
+
+    def _is_header(self, cells: Sequence[str]) -> bool:
+        named = [(name, cell) for name, cell in zip(self._declared, cells, strict=False) if name != "_"]
+        return len(named) > 1 and all(folded(name) == folded(cell) for name, cell in named)
 
     def _misfit(self, number: int, line: str, count: int) -> SpecError:
         message = f"the line has {count} column{'s' * (count != 1)}, but needs {len(self._names)}: "

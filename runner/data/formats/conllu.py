@@ -14,6 +14,7 @@ from specs.schema import CONLLU_FIELDS, ConlluData, is_conllu_field
 
 _COLUMNS = {name: column for column, name in enumerate(CONLLU_FIELDS, 1)}  # column 0 is the word's number
 _WIDTH = len(_COLUMNS) + 1
+_DECLARED = re.compile(r"#\s*global\.columns\s*=(.*)")
 _NO_WORD = re.compile(r"[0-9]+[-.][0-9]+")  # a multiword token, 3-4, or an empty node, 3.1
 
 
@@ -61,6 +62,9 @@ class ConlluReader(SentenceReader):
 
     def _cells(self, number: int, line: str, position: int) -> list[str] | None:
         if line[0] == "#":
+            if number == 1 and (declared := _DECLARED.match(line)) and declared[1].lower().split() != ["id", *_COLUMNS]:
+                hint = "remove the comments, and use `format: conll` with `columns`"
+                raise self.file.error("the file is CoNLL-U Plus, with columns of its own", hint, 1, 1, line)
             return None
         cells = line.rstrip("\r\n").split("\t")
         if len(cells) == _WIDTH and cells[0] == str(position + 1):

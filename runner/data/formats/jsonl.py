@@ -68,6 +68,9 @@ class JsonlReader(LineReader):
         except json.JSONDecodeError as error:
             reason = re.sub(r"( starting)? at$", "", error.msg)
             column, message = error.colno, f"the line is not valid JSON: {reason[0].lower()}{reason[1:]}"
+            if line.lstrip().startswith("[") or line.strip() == "{":
+                what = "an object" if line.strip() == "{" else "a list"
+                column, message = 1, f"this starts {what} of several lines, which is JSON but not JSON Lines"
         except RecursionError:
             message, hint = "the line is nested too deeply", ""
         except ValueError as error:

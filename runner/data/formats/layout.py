@@ -1,0 +1,111 @@
+"""Finding a table's separator and header from its first rows."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from runner.data.decoding import TextFile
+from runner.data.formats.base import Request, folded
+from runner.data.formats.cells import Row, Splitter, at_cell, values_of
+from runner.data.sources import extension
+from specs.diagnostics import Diagnostic, SpecError
+from specs.schema import CsvData
+
+_SAMPLE_LINES = 200  # the header, separator and decimal mark are looked for in these
+_SAMPLE_BYTES = 2**20
+_HEADER_ROWS = 50
+_SEPARATORS = ",;\t|"
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    line_end: str
+    names: Sequence[str]
+    header: Row | None
+    first_line: int  # of the data
+    sample: Sequence[Row]  # of the data
+
+    @property
+    def widest(self) -> int:
+        """The number of columns, with those at the end that have no name."""
+        return len(self.header.cells if self.header else self.names)
+
+
+def _fits(row: Row, width: int) -> bool:
+    return len(row.cells) == width or len(values_of(row)) <= width <= len(row.cells)
+
+
+def _first_lines(text: TextFile) -> list[tuple[int, str]]:
+    lines, held = [], 0
+    for number, line in islice(text.lines(), _SAMPLE_LINES):
+        lines.append((number, line))
+        if (held := held + len(line)) > _SAMPLE_BYTES and number > 2:
+            break
+    if not any(line.strip() for _, line in lines):
+        raise text.file.error("the file is empty", "", 1, 1)
+    return lines
+
+
+def _samples(text: TextFile, lines: list[tuple[int, str]], given: str | None) -> dict[str, list[Row]]:
+    """The rows that are not empty, as each possible separator splits them."""
+    separators = "\t" + _SEPARATORS if extension(text.file.name) == ".tsv" else _SEPARATORS
+    if declared := re.match(r'"?sep=([^"\r\n])', lines[0][1], re.IGNORECASE):  # a line that Excel reads
+        separators, lines = declared[1], lines[1:]
+    samples: dict[str, list[Row]] = {separator: [] for separator in given or separators}
+    faults = []
+    for separator, rows in samples.items():
+        try:
+            rows.extend(row for row in Splitter(text.file, separator).rows(iter(lines)) if values_of(row))
+        except SpecError as fault:  # a wrong separator, or the sample's end; a real fault is met again later
+            faults.append(fault)
+    if not any(samples.values()):
+        raise faults[0] if faults else text.file.error("the file has only empty rows", "", 1, 1)
+    return samples
+
+
+def _best_header(samples: Mapping[str, list[Row]], wanted: set[str]) -> tuple[str, int]:
+    """The separator and row that name the most fields, and have as many cells as the rows below."""
+
+    def merit(choice: tuple[str, int]) -> tuple[int, bool, bool]:
+        rows, index = samples[choice[0]], choice[1]
+        names = values_of(rows[index])
+        found = len(wanted.intersection(folded(name) for name in names if len(name) < 1000))
+        return found, all(_fits(row, len(names)) for row in rows[index + 1 : index + 4]), len(names) > 1
+
+    # With one column, later rows would do as well as the first, and `max` keeps the first of equals.
+    choices = [(one, index) for index in range(_HEADER_ROWS) for one, rows in samples.items() if index < len(rows)]
+    return max(choices, key=merit)
+
+
+def _best_fit(samples: Mapping[str, list[Row]], options: Sequence[Sequence[str]]) -> tuple[str, Sequence[str]]:
+    """The separator and list of names that suit the most rows."""
+
+    def merit(choice: tuple[str, Sequence[str]]) -> tuple[int, int]:
+        rows = samples[choice[0]]
+        return sum(_fits(row, len(choice[1])) for row in rows), len(rows[0].cells) if rows else 0
+
+    return max(((separator, names) for names in options for separator in samples), key=merit)
+
+
+def find_layout(text: TextFile, data: CsvData, request: Request, warnings: list[Diagnostic]) -> Layout:
+    lines, wanted = _first_lines(text), {folded(field) for field in request.fields}
+    samples, line_end = _samples(text, lines, data.separator), "\r\n" if lines[0][1].endswith("\r\n") else "\n"
+    separator, index = _best_header(samples, wanted)
+    rows = samples[separator]
+    header, names = rows[index], values_of(rows[index])
+    found = set(map(folded, names))
+    # One word that happens to be a field's name makes no header.
+    if not data.columns or (wanted <= found and (len(wanted) != 1 or found <= set(map(folded, data.columns)))):
+        if index and len(names) > 1 and sum(map(bool, values_of(rows[index - 1]))) == len(names):
+            message = "this is read as the header, so the rows above it are skipped"
+            warnings.append(at_cell(text.file, header, 0, message))
+        return Layout(separator, line_end, names, header, header.line + 1, rows[index + 1 :])
+    without_targets = [name for name in data.columns if name not in request.spare]  # as a file to predict for may be
+    separator, columns = _best_fit(samples, [data.columns, without_targets])
+    rows = samples[separator]
+    while len(rows) > 1 and len(rows[0].cells) == 1 and len(columns) > 2:
+        warnings.append(at_cell(text.file, rows[0], 0, "this line is no row of the table, so it is skipped"))
+        rows = rows[1:]
+    return Layout(separator, line_end, columns, None, rows[0].line, rows)

@@ -53,3 +53,10 @@ def refusal(function, *arguments, **keywords):
 
 def messages(dataset):
     return "\n".join(warning.render("warning") for warning in dataset.warnings)
+
+
+def values_of(dataset, name, split="train"):
+    """An input's numbers or tokens, for one example after another. None is a missing class."""
+    values = dataset.splits[split].columns[name].values.reshape(-1).tolist()
+    labels = dataset.encoders.facts()[name].labels
+    return [labels[row] if row >= 0 else None for row in values] if labels else values

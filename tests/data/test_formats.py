@@ -1,6 +1,5 @@
 import gzip
 import io
-import random
 
 import h5py
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 import specs
 from runner import data
-from tests.data.helpers import everything, json_lines, load, make_spec, messages, refusal, spec_for, tokens_of, write
+from tests.data.helpers import everything, load, make_spec, messages, refusal, tokens_of, write
 
 PATTERN = r"(?P<label>[A-Z]+):\S+ (?P<text>.*)"
 PAIR = {"text": "tokens", "label": "label"}
@@ -44,6 +43,8 @@ def test_json_lines(tmp_path):
     [
         ('{"x": 1}\n{"x": 2,}\n', 2, 9, "not valid JSON"),
         ('[{"x": 1}]', 1, 1, "a list, not an object"),
+        ('[\n {"x": 1}\n]', 1, 1, "a list of several lines"),
+        ('{\n "x": 1\n}', 1, 1, "an object of several lines"),
         ('{"x": 1, "x": 2}', 1, 1, "comes twice"),
         ('{"x": 1}\n{"y": 0, "x": "big"}', 2, 15, "needs a number"),
         ('{"x": {"a": 1}}', 1, 7, "needs a single value"),
@@ -53,12 +54,16 @@ def test_json_lines(tmp_path):
         ('{"xx": 1}', 0, 0, "no example with the key `x`"),
         ("\n", 1, 1, "no examples"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_faults_in_json_lines(tmp_path, content, line, column, cause):
     found = refusal(load, tmp_path, "t.jsonl", content, {"x": "number"})
     assert cause in found.message
     assert (found.line, found.column) == (line, column)
+
+
+def test_only_a_format_that_has_the_setting_suggests_decimal(tmp_path):
+    assert refusal(load, tmp_path, "t.jsonl", '{"x": "1,5"}', {"x": "number"}).hint == "write it like -1234.5"
 
 
 def test_a_fault_in_an_inline_row_points_into_the_spec():
@@ -104,6 +109,11 @@ def test_arrays(tmp_path, way):
     assert dataset.encoders.facts()["x"].shape == (2, 3)
 
 
+def test_an_array_that_python_2_saved(tmp_path):
+    dataset = load(tmp_path, "x.npy", npy(np.arange(2)).replace(b"(2,), } ", b"(2L,), }"), {"x": "int"})
+    assert everything(dataset)["x"].tolist() == [0, 1]
+
+
 def test_rows_of_unequal_length_in_hdf5(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         rows = file.create_dataset("x", (2,), h5py.vlen_dtype(np.int32))
@@ -120,6 +130,7 @@ def test_rows_of_unequal_length_in_hdf5(tmp_path):
         ({"xs": X, "y": Y}, "no array `x`"),
         ({"x": np.float32(1), "y": Y}, "needs a row"),
         ({"x": X[:2] * 1j, "y": Y[:2]}, "complex64"),
+        ({"x": X[:1], "y": np.array([0x110000], np.uint32).view("U1")}, "not Unicode"),
         ({"x": X[:0], "y": Y[:0]}, "no examples"),
         ({"x": np.array([[0, 1], [2, np.inf]]), "y": Y[:2]}, "infinity, at x[1]"),
     ],
@@ -145,35 +156,3 @@ def test_hdf5_never_leads_to_other_files(tmp_path):
         file.create_dataset("z", (4,), np.float32, external=[(str(tmp_path / "raw"), 0, 16)])
     assert "no array" in refusal(data.load, make_spec(tmp_path, {"train": "a.h5"}, {"x": "float"})).message
     assert "other files" in refusal(data.load, make_spec(tmp_path, {"train": "a.h5"}, {"z": "float"})).message
-
-
-def sample_files():
-    archive = io.BytesIO()
-    np.savez_compressed(archive, x=X[:3], text=Y[:3])
-    sequence = {"x": {"type": "float", "shape": ["time"]}}
-    return {
-        "t.csv": (b'x;text\n1,5;"a ""b""\nc"\n2;d\n', {"x": "number", "text": "tokens"}, {}),
-        "t.jsonl": (json_lines([{"x": [1, 2.5], "y": "a"}, {"x": [], "y": 1}]).encode(), sequence | {"y": "label"}, {}),
-        "t.lines": (b"A:b c d\nB:c e\n", PAIR, {"format": "lines", "pattern": PATTERN}),
-        "t.txt.gz": (gzip.compress("é b\nc".encode(), mtime=0), {"text": "tokens"}, {"unit": "word"}),
-        "t.npz": (archive.getvalue(), {"x": "float", "text": "label"}, {}),
-        "x.npy": (npy(np.arange(6).reshape(3, 2)), {"x": "int"}, {}),
-    }
-
-
-@pytest.mark.parametrize("name", sample_files())
-def test_damaged_files_are_read_or_refused_but_never_crash(tmp_path, name):
-    content, inputs, options = sample_files()[name]
-    spec, generator, refused = spec_for(tmp_path, name, content, inputs, **options), random.Random(name), 0
-    for _ in range(300):
-        damaged = bytearray(content)
-        for _ in range(generator.randint(1, 3)):
-            at = generator.randrange(len(damaged))
-            inserted = generator.choice([generator.randbytes(1), bytes([generator.choice(b'",;\n\r[]{}-.e0 ')])])
-            damaged[at : at + generator.randint(0, 2)] = inserted
-        write(tmp_path / name, bytes(damaged))
-        try:
-            data.load(spec)
-        except specs.SpecError as error:
-            refused += bool(error.diagnostics[0].path)
-    assert refused

@@ -1,4 +1,4 @@
-"""Fresh processes whose home folder is read-only, missing or unknown."""
+"""Fresh processes whose home folder is read-only, missing or unknown, or whose run folder is read-only."""
 
 import os
 import subprocess
@@ -26,3 +26,8 @@ def run():
             is_right = done.returncode == 0 and contents() == unbroken and not Path("~").exists()
             note(f"worked with a home that is {kind}", is_right, done.stderr)
         remove_run()
+    for out in ("read-only", "read-only/run"):
+        command = [sys.executable, "-m", "runner", *training("table", "--out", out)]
+        done = subprocess.run(command, env=plain, capture_output=True, text=True, **user)
+        is_right = (done.returncode, done.stderr) == (2, f"error: cannot write {out}: Permission denied\n")
+        note("refused a folder that cannot be written", is_right, done.stderr)

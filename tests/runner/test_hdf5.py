@@ -11,7 +11,7 @@ import pytest
 from engine.nn import init
 from engine.parameters import Collection
 from runner.errors import RunnerError
-from runner.files import hdf5
+from runner.files import atomic, hdf5
 from runner.files.model import ModelFile
 from runner.files.names import check_names
 
@@ -133,6 +133,47 @@ def test_a_string_that_declares_gigabytes_is_refused(path):
         hdf5.read(path)
 
 
+def _empty_object(data):
+    return data.index(b"GCOL") + 16, bytes(16)
+
+
+def _chunk_of_no_bytes(data):
+    return data.index(b"TREE\1") + 24, bytes(4)
+
+
+def _no_chunk(data):
+    return data.index(b"TREE\1") + 6, bytes(2)
+
+
+def _text_of_no_known_kind(data):
+    return data.index(b"format\0") + 9, b"\x09"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (_empty_object, "has an impossible length"),
+        (_chunk_of_no_bytes, "parts of /x are absent or cut short"),
+        (_no_chunk, "parts of /x are absent or cut short"),
+        (_text_of_no_known_kind, "lacks the attribute format"),
+    ],
+)
+def test_damage_on_which_the_library_hangs_crashes_or_reads_zeros_is_refused(damage, message):
+    with h5py.File("copy.h5", "w", libver="earliest") as file:  # whose structure has no checksums
+        file.attrs.update(format="gradspec", version=1)
+        file.create_dataset("x", data=WEIGHTS, fletcher32=True)
+    at, new = damage(data := Path("copy.h5").read_bytes())
+    Path("copy.h5").write_bytes(data[:at] + new + data[at + len(new) :])
+    with pytest.raises(RunnerError, match=message):
+        hdf5.read(Path("copy.h5"))
+
+
+def test_what_only_looks_like_a_heap_is_read():
+    held = {"bytes": np.frombuffer(b"GCOL\1\0\0\0" + b"\7" * 32, np.uint8), "words": ["GCOL\1"] * 99}
+    hdf5.write(Path("a.h5"), held)
+    np.testing.assert_equal(hdf5.read(Path("a.h5")), held)
+
+
 def test_other_files_are_refused():
     with h5py.File("foreign.h5", "w") as file:
         file["weights"] = WEIGHTS
@@ -147,6 +188,29 @@ def test_a_reader_keeps_its_file_during_a_save(path):
         ModelFile("", {"h/weight": WEIGHTS * 2}, {}).write(path)
         np.testing.assert_array_equal(reader["parameters/h/weight"], WEIGHTS)
         np.testing.assert_array_equal(ModelFile.read(path).parameters["h/weight"], WEIGHTS * 2)
+
+
+def test_a_save_waits_for_a_reader_where_one_blocks_the_rename(path, monkeypatch):
+    replace, refusals = os.replace, [PermissionError(errno.EACCES, "in use")]
+
+    def as_on_windows(source, target):
+        if refusals:
+            raise refusals.pop()
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    monkeypatch.setattr(atomic, "_READER_SECONDS", 60)
+    ModelFile("new", {}, {}).write(path)
+    assert (ModelFile.read(path).spec, refusals) == ("new", [])
+
+
+def test_a_file_system_that_cannot_sync_is_written_all_the_same(path, monkeypatch):
+    def unsupported(descriptor):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    monkeypatch.setattr(os, "fsync", unsupported)
+    ModelFile("new", {}, {}).write(path)
+    assert ModelFile.read(path).spec == "new"
 
 
 def test_a_full_disk_leaves_the_old_file(path, monkeypatch):

@@ -10,10 +10,25 @@ import signal
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
+from runner.data.batches import Split
 from runner.files import run_folder
+from runner.training import changes
 from runner.training.learner import Learner
-from tests.runner.projects import contents, in_subprocess, language, log, ramp, saved_step, sets, signal_after, table
+from tests.runner.projects import (
+    RAMP,
+    contents,
+    in_subprocess,
+    language,
+    log,
+    ramp,
+    saved_step,
+    sets,
+    signal_after,
+    table,
+    write,
+)
 
 
 def test_sigkill_within_an_epoch_then_resume_gives_the_same_bits(runner):
@@ -60,24 +75,41 @@ def test_a_kill_at_any_write_is_made_good(runner, monkeypatch):
         assert not list(folder.glob("*.partial"))
 
 
+def signal_at(monkeypatch, step, *numbers):
+    update = Learner.update
+
+    def signalling(self, *arguments):
+        for number in numbers if self.step.steps == step else ():
+            signal.raise_signal(number)
+        return update(self, *arguments)
+
+    monkeypatch.setattr(Learner, "update", signalling)
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_first(runner, monkeypatch, number):
     common = [table(), *sets("train.accumulate=2", "train.schedule=plateau(patience=0)")]
     runner("train", *common, "--out", "unbroken")
-    update, handler = Learner.update, signal.getsignal(number)
-
-    def signalling(self, *arguments):
-        if self.step.steps == 3:
-            signal.raise_signal(number)
-        return update(self, *arguments)
-
+    handler = signal.getsignal(number)
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "update", signalling)
+        signal_at(patch, 3, number)
         assert "--resume" in runner("train", *common, status=128 + number).err
     assert (saved_step("runs/table/1"), signal.getsignal(number)) == (4, handler)
     assert "has not finished" in runner("evaluate", "table.yaml").err
     runner("train", *common, "--resume")
     assert contents("runs/table/1") == contents("unbroken")
+
+
+def test_a_second_signal_does_not_wait_and_a_lost_log_repeats_no_line(runner, monkeypatch):
+    common = [ramp(), "--out", "run", *sets("train.evaluate_every=1", "train.checkpoint_every=99")]
+    runner("train", *common, *sets("train.steps=2"))
+    Path("run/metrics.jsonl").unlink()
+    with monkeypatch.context() as patch:
+        signal_at(patch, 5, signal.SIGINT, signal.SIGINT)
+        assert runner("train", *common, *sets("train.steps=7"), "--resume", status=130).err.endswith("interrupted\n")
+    assert saved_step("run") == 2
+    runner("train", *common, *sets("train.steps=7"), "--resume")
+    assert [line["step"] for line in log("run")] == [3, 4, 5, 6, 7]
 
 
 @pytest.mark.parametrize(("short", "long"), [("vars.rounds=2", "vars.rounds=4"), ("train.steps=7", "train.steps=12")])
@@ -114,6 +146,37 @@ def test_data_may_move_but_not_change(runner):
     assert runner("train", *arguments, "--json").json["steps"] == 20
     moved.write_text(moved.read_text().replace("left", "right", 1))
     assert "data.train holds other examples" in runner("train", *arguments, status=2).err
+
+
+def test_pictures_may_move_but_not_change(runner, monkeypatch):
+    """The table that names them stays the same, so its bytes cannot tell."""
+    Path("here").mkdir()
+    Image.new("L", (1, 1), 10).save("here/a.png")
+    write("here/rows.csv", "x\na.png\n")
+    write("here/spec.yaml", RAMP)
+    settings = sets("inputs.x=image", "data.format=csv", "data.train=rows.csv")
+    monkeypatch.chdir("here")
+    runner("train", "spec.yaml", *settings)
+    monkeypatch.chdir(shutil.copytree(".", "../there"))
+    monkeypatch.setattr(Split, "fingerprint", lambda self: "0" * 64)  # as another decoder would have it
+    Image.new("L", (1, 1), 11).save("a.png")
+    assert "data.train holds other examples" in runner("train", "spec.yaml", *settings, "--resume", status=2).err
+    shutil.copy("../here/a.png", "a.png")
+    assert "data.train is unchanged" in runner("train", "spec.yaml", *settings, "--resume").err
+
+
+@pytest.mark.parametrize(
+    ("value", "compared"),
+    [
+        ("/home/me/teacher.h5", "…/teacher.h5"),
+        ("C:\\Users\\me\\teacher.h5", "…/teacher.h5"),
+        (r'model("/a/C:\\b\\t.h5", "h/x") / model(path="/c d/u.h5")', 'model("…/t.h5", "h/x") / model(path="…/u.h5")'),
+        ("someone/tiny", "someone/tiny"),
+        ("/", "/"),
+    ],
+)
+def test_a_file_is_known_by_its_name_on_any_system(value, compared):
+    assert changes._by_name([{"key": value}]) == [{"key": compared}]
 
 
 def test_resume_with_nothing_to_resume_starts_a_run(runner):

@@ -13,9 +13,10 @@ from specs import Spec
 
 _MOST_SHOWN = 20
 _SPLITS = re.compile(r"data\.(train|valid|test)(\..*)?")  # whose contents are compared instead
-# The folders of an absolute path, on any system, that is a whole value or is quoted in an expression.
-_FOLDERS = re.compile(r'(^|(?<=[\s(=,]"))([A-Za-z]:)?[/\\][^"]*[/\\](?=[^"/\\]+("|$))')
-_QUOTED = re.compile(r'^…/.*|"…/[^"]*"')
+# The folders of an absolute path, on any system: one that is a whole value, and one that an expression quotes.
+_FOLDERS = re.compile(r"^([A-Za-z]:)?[/\\].*[/\\](?=.)")
+_QUOTED_FOLDERS = re.compile(r'(?<=[\s(=,]")([A-Za-z]:)?(?=[/\\])([^"\\]|\\.)*(/|\\\\)(?!")')
+_FILES = re.compile(r'^…/.*|"…/[^"]*"')
 
 
 def _by_name(value: Any) -> Any:
@@ -24,7 +25,7 @@ def _by_name(value: Any) -> Any:
         return list(map(_by_name, value))
     if isinstance(value, dict):
         return {key: _by_name(one) for key, one in value.items()}
-    return _FOLDERS.sub("…/", value) if isinstance(value, str) else value
+    return _QUOTED_FOLDERS.sub("…/", _FOLDERS.sub("…/", value)) if isinstance(value, str) else value
 
 
 def settings(spec: Spec, free: str) -> dict[str, Any]:
@@ -42,7 +43,7 @@ def without_unused_vars(flat: Mapping[str, Any]) -> dict[str, Any]:
     fresh = {key: value for key, value in flat.items() if key not in variables}
     while fresh:
         found |= fresh
-        words = {word for value in fresh.values() for word in re.findall(r"\w+", _QUOTED.sub("", str(value)))}
+        words = {word for value in fresh.values() for word in re.findall(r"\w+", _FILES.sub("", str(value)))}
         fresh = {key: flat[key] for key, name in variables.items() if name in words and key not in found}
     return found
 

@@ -171,6 +171,7 @@ def test_pictures_may_move_but_not_change(runner, monkeypatch):
         ("/home/me/teacher.h5", "…/teacher.h5"),
         ("C:\\Users\\me\\teacher.h5", "…/teacher.h5"),
         (r'model("/a/C:\\b\\t.h5", "h/x") / model(path="/c d/u.h5")', 'model("…/t.h5", "h/x") / model(path="…/u.h5")'),
+        (r'file("/my \"best\"/w.npy")', 'file("…/w.npy")'),
         ("someone/tiny", "someone/tiny"),
         ("/", "/"),
     ],

@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from engine.errors import Origin, current_origin
@@ -56,9 +57,21 @@ class Call:
     right: Size
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        """Terms are sorted by it, so working it out anew would double the cost with each level."""
         if self.function == "//":
             return f"(({self.left}) // {self.right})"
         return f"{self.function}({self.left}, {self.right})"
+
+    @cached_property
+    def least(self) -> float:
+        left, right = lower_bound(self.left), lower_bound(self.right)
+        if self.function == "//":
+            return 0 if left >= 0 and right >= 1 else -math.inf
+        return max(left, right) if self.function == "max" else min(left, right)
 
 
 Atom: TypeAlias = Symbol | Ragged | Call
@@ -235,20 +248,11 @@ def lower_bound(size: Size) -> float:
     """A number that `size` is never below; -inf where none is known."""
     total = 0.0
     for monomial, factor in terms(size).items():
-        bounds = [_atom_bound(atom) for atom in monomial]
+        bounds = [1 if isinstance(atom, Symbol) else atom.least for atom in monomial]
         if bounds and (factor < 0 or min(bounds) < 0):
             return -math.inf
         total += factor * math.prod(bounds)
     return total
-
-
-def _atom_bound(atom: Atom) -> float:
-    if not isinstance(atom, Call):
-        return atom.least if isinstance(atom, Ragged) else 1
-    left, right = lower_bound(atom.left), lower_bound(atom.right)
-    if atom.function == "//":
-        return 0 if left >= 0 and right >= 1 else -math.inf
-    return max(left, right) if atom.function == "max" else min(left, right)
 
 
 def larger(a: Size, b: Size) -> Size:

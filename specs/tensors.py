@@ -87,9 +87,11 @@ class KnownInput:
 
 
 def _excess(node: Tensor) -> str | None:
-    """Why no array could hold this value, whatever the data."""
+    """The limit that a value's shape is past, if any."""
     if node.ndim > limits.AXES:
         return f"a tensor here has {node.ndim} axes; the limit is {limits.AXES}"
+    if any(map(values.is_intricate, node.shape)):
+        return values.TOO_INTRICATE
     if math.prod(max(size, 1) for size in node.shape if isinstance(size, int)) > limits.CELLS:
         return f"a tensor of shape {sizes.describe(node.shape)} has too many cells; the limit is 2**48"
     return None

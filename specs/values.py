@@ -27,7 +27,9 @@ class _Failed:
 
 FAILED: Any = _Failed()
 CONSTANTS = {"inf": math.inf, "pi": math.pi}
-_LONGEST_SIZE = 2000  # in characters: repeated squaring would otherwise fill the memory
+TOO_INTRICATE = (
+    f"a size here is too intricate to follow; the limit of its formula is {limits.SIZE_FORMULA:,} characters"
+)
 
 
 class Quoted(str):
@@ -88,14 +90,18 @@ def stand_in(value: Any) -> Any:
     return value
 
 
+def is_intricate(size: Any) -> bool:
+    return isinstance(size, Poly) and len(str(size)) > limits.SIZE_FORMULA
+
+
 def _checked(value: Any) -> Any:
     if isinstance(value, complex):
         raise EngineError("a negative number has no real power with this exponent")
     factors = value.terms.values() if isinstance(value, Poly) else [value] if isinstance(value, int) else []
     if any(abs(factor) >= limits.INTEGER for factor in factors):
         raise EngineError("the integer is too large; the limit is 2**63 - 1")
-    if isinstance(value, Poly) and len(str(value)) > _LONGEST_SIZE:
-        raise EngineError("this size is too intricate to follow")
+    if is_intricate(value):
+        raise EngineError(TOO_INTRICATE)
     return value
 
 

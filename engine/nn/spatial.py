@@ -83,8 +83,9 @@ class Sweep:
         room = size + self.before + self.after - self.span
         if not self.ceil_mode:
             return sizes.larger(room // self.stride + 1, 0)
-        starts_inside = (size + self.before + self.stride - 1) // self.stride
-        return sizes.larger(sizes.smaller((room + self.stride - 1) // self.stride + 1, starts_inside), 0)
+        # The last window must start inside. Naming `size` only once keeps the formula of many layers short.
+        reach = size + self.before + min(self.after - self.span + self.stride, 0)
+        return sizes.larger((reach + self.stride - 1) // self.stride, 0)
 
 
 def windows(layer: str, x: Tensor, sweeps: Sequence[Sweep], fill: float) -> tuple[Tensor, Shape]:

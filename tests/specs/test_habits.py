@@ -71,7 +71,7 @@ def test_a_whole_number_may_be_written_as_a_float():
     assert "found [2.0]" in fault("parameters: {w: {shape: [4 / 2]}}").message
 
 
-@pytest.mark.parametrize("dtype", ["half", "a,b", "(,)f4"])
+@pytest.mark.parametrize("dtype", ["half", "x,y", "(,)f4"])
 def test_an_unknown_dtype_lists_the_known(dtype):
     assert "choose from float" in fault(f"graph:\n  h: astype(x, '{dtype}')").message
 

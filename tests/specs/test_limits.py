@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import specs
+from engine import sizes
 from specs import limits
 from tests.specs.support import BASE, fault, file_fault, load, lower, write
 
@@ -80,7 +81,16 @@ def test_integers(number):
     assert "limit is 2**63 - 1" in fault(f"train:\n  seed: {number}").message
 
 
+def test_a_ragged_axis_pooled_many_times():
+    text = "inputs: {x: float(shape=[1, time])}\ngraph: {h: repeat(max_pool, x, 2, ceil_mode=true, times=16)}"
+    size = lower(text).training.entries["h"].value.shape[-1]
+    (time,) = sizes.leaves(size)
+    assert [sizes.substitute(size, {time: n}) for n in (1, 2**16, 2**16 + 1)] == [1, 1, 2]
+
+
 def test_sizes_cannot_grow_without_bound():
+    halves = "blocks: {b: {args: [x], returns: 'concat([x[::2], x[1::2]])'}}"
+    assert "too intricate" in fault(f"{halves}\ngraph: {{h: repeat(b, x, times=100)}}").message
     squares = ", ".join(f"s{at + 1}: s{at} * s{at}" for at in range(60))
     assert "too intricate" in fault(f"graph: {{s0: x.shape[0], {squares}}}").message
 

@@ -58,7 +58,7 @@ class _TextWriter(Writer):
         """The encoding, the heading, and each example's text."""
         reader, pairs = records.reader, zip(records.originals, predicted, strict=True)
         as_table = self._ending in CsvData.extensions and not self._suits(reader)
-        if not as_table and self._ending not in JsonlData.extensions:
+        if not as_table and self._ending not in (*JsonlData.extensions, ".json"):
             lines = [reader.rewritten(original, values) for original, values in pairs]
             lines[0], self._owed = self._owed + lines[0], reader.separator(records.originals[-1])
             return reader.encoding if self._ending else "utf-8", reader.heading(list(predicted[0])), lines
@@ -208,6 +208,8 @@ def writing(output: Path | None) -> Iterator[Writer]:
         ending = "" if output is None else extension(output) or "."
         if ending == ".npy":
             raise RunnerError("an .npy file holds only one array; write the predictions to an .npz file")
+        if ending in (".xlsx", ".xls", ".ods", ".zip"):
+            raise RunnerError(f"predictions cannot be written as {ending}; use .csv, or .csv.gz to compress them")
         if output is not None and output.suffix.lower() in COMPRESSIONS:
             stream = stack.enter_context(COMPRESSIONS[output.suffix.lower()](stream, "wb"))
         kind: type[Writer] = _ArraysWriter if ending in ArraysData.extensions else _TextWriter

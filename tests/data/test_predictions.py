@@ -48,7 +48,8 @@ def test_other_formats_in_and_out(tmp_path, signs, capsysbinary):
     packed = predict(signs, source, ["x"], by_sign, "out.csv.gz")
     assert gzip.decompress(packed.read_bytes()).decode() == "x,id,y,half\n0.2,[7],très,0.1\n"
     table = write(tmp_path / "in.csv", "x\n-2\n")
-    assert read_json(predict(signs, table, ["x"], by_sign, "out.jsonl")) == [{"x": "-2", "y": "low", "half": -1}]
+    for name in ("out.jsonl", "out.json"):
+        assert read_json(predict(signs, table, ["x"], by_sign, name)) == [{"x": "-2", "y": "low", "half": -1}]
     assert predict(signs, table, ["x"], by_sign, "out.tsv").read_text() == "x\ty\thalf\n-2\tlow\t-1.0\n"
     tabs = write(tmp_path / "in.tsv", "x\tnote\n-2\ta,b\n")
     assert predict(signs, tabs, ["x"], by_sign, "out.csv").read_text() == 'x,note,y,half\n-2,"a,b",low,-1.0\n'
@@ -154,7 +155,7 @@ def test_a_fault_leaves_every_file_as_it_was(tmp_path, signs):
     source = write(tmp_path / "in.csv", "x\n" + "1\n" * 5000 + "oops\n")
     write(tmp_path / "out.csv", "earlier")
     assert refusal(predict, signs, source, ["x"], by_sign, "out.csv").line == 5002
-    for name, cause in [("in.csv", "also an input"), ("out.npz", "only predictions for arrays")]:
+    for name, cause in [("in.csv", "also an input"), ("out.npz", "only predictions for arrays"), ("o.xlsx", ".csv")]:
         with pytest.raises(RunnerError, match=cause):
             predict(signs, source, ["x"], by_sign, name)
     assert (tmp_path / "out.csv").read_text() == "earlier"

@@ -63,8 +63,8 @@ def available(system: Path = Path("/")) -> float:
 
 
 def _amount(count: float) -> str:
-    power = min(max(int(math.log10(max(count, 1))) // 3, 1), 5)
-    return f"{count / 1000**power:,.1f} {' kMGTP'[power]}B"
+    power = min(int(math.log10(max(count, 1))) // 3, 5)
+    return f"{count / 1000**power:,.1f} {' kMGTP'[power]}B" if power else f"{count:.0f} bytes"
 
 
 def _require(collection: Collection, copies: Mapping[str, int], what: str) -> None:

@@ -91,7 +91,7 @@ class _Parser:
         token = self.token
         found = "the expression ends" if token.kind == "end" else f"found `{token.text[:40]}`"
         if token.kind == "other" and not (token.text.isascii() and token.text.isprintable()):
-            found = f"found a {name_character(token.text)}"
+            found = f"found {name_character(token.text)}"
         span = self.scalar.span_of(token.start, token.end)
         return span.error(f"expected {wanted}, but {found}", _HINTS.get(token.text, ""))
 

@@ -251,7 +251,7 @@ def read(source: Source, faults: Faults, start: int = 0) -> Node | None:
     except yaml.reader.ReaderError as error:
         span = Span(source, start + error.position, start + error.position + 1)
         hint = "if the file is UTF-16, it needs a byte order mark" if not error.character else ""
-        raise span.error(f"a spec cannot hold the {name_character(source.text[span.start])}", hint) from None
+        raise span.error(f"a spec cannot hold {name_character(source.text[span.start])}", hint) from None
     except yaml.MarkedYAMLError as error:
         raise _explained(error, source, start) from None
     except (ValueError, OverflowError):  # PyYAML passes these on from `chr` and `int`

@@ -22,7 +22,9 @@ _INSIDE = re.compile(rf"""[{_BREAKS}]| #|[(\[{{]|[)\]}}]|"[^"\n]*"|'[^'\n]*'""")
 
 
 def name_character(character: str) -> str:
-    return f"{unicodedata.name(character, 'control character').lower()} (U+{ord(character):04X})"
+    """With its article."""
+    name = unicodedata.name(character, "control character").lower()
+    return f"{'an' if name[0] in 'aeio' else 'a'} {name} (U+{ord(character):04X})"
 
 
 class EventParser(Reader, Scanner, Parser):
@@ -89,7 +91,7 @@ class EventParser(Reader, Scanner, Parser):
             if closing is None and not (match[0] == "(" or (opens and not self.flow_level)):
                 if match[0][0] == ":" and _ODD_START.match(match[0][1]):
                     odd = name_character(match[0][1])
-                    raise self._refuse(f"`:` is followed by a {odd}; use a plain space", match.end() - 1 - self.pointer)
+                    raise self._refuse(f"`:` is followed by {odd}; use a plain space", match.end() - 1 - self.pointer)
                 return len(self.buffer[self.pointer : match.start()].rstrip(" \t"))
             at = closing or match.end()
         raise AssertionError("the buffer ends in NUL")
@@ -97,7 +99,7 @@ class EventParser(Reader, Scanner, Parser):
     def scan_plain(self) -> Any:
         if odd := _ODD_START.match(self.buffer, self.pointer):
             fix = "use plain spaces" if odd[0] not in "‘’‚‛“”„‟" else "use the straight quotes \" or '"
-            raise self._refuse(f"found a {name_character(odd[0])}; {fix}")
+            raise self._refuse(f"found {name_character(odd[0])}; {fix}")
         start = end = self.get_mark()
         indent = self.indent + 1
         parts: list[str] = []

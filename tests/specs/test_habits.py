@@ -3,6 +3,7 @@
 import pytest
 
 import specs
+from runner import cli
 from tests.specs.support import BASE, fault, load, lower, underlined, write
 
 
@@ -95,3 +96,12 @@ def test_relative_paths_from_windows(tmp_path):
 def test_what_is_valid_but_hardly_meant_gets_a_warning(loss, warned):
     warnings = specs.lower(load(f"loss: {loss}")).warnings
     assert [(one.line, warned in one.message) for one in warnings] == ([(1, True)] if warned else [])
+
+
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_commands_show_a_warning_once(tmp_path, monkeypatch, capfd, command):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, "a.yaml", "data: {train: [{x: [1, 2]}]}\ninputs: {x: float}\nloss: mean(layer_norm(x, 2))")
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([command, "a.yaml", "--device", "reference"])
+    assert capfd.readouterr().err.count("a.yaml:3:12: warning:") == 1

@@ -1,13 +1,16 @@
 """Each stated limit: what is within it works, and what is past it is refused by name."""
 
+import math
 import sys
 
 import pytest
 
 import specs
 from engine import sizes
+from engine.backends import backend
+from runner.training.learner import make_step
 from specs import limits
-from tests.specs.support import BASE, fault, file_fault, load, lower, write
+from tests.specs.support import BASE, X, fault, file_fault, load, lower, write
 
 
 def test_size(tmp_path):
@@ -128,6 +131,17 @@ def test_work_that_makes_no_graph(monkeypatch):
 def test_repeat():
     assert "h" in lower("graph: {h: repeat(tanh, x, times=1000)}").training.entries
     assert "1,000" in fault("graph: {h: repeat(tanh, x, times=1001)}").message
+
+
+def test_a_graph_deeper_than_pythons_stack_takes_a_step():
+    text = "parameters: {w: {shape: [], init: ones}}\nloss: repeat(sin, w, times=1000)\ntrain: {optimizer: sgd, lr: 1}"
+    spec = load("dtype: float64\n" + text)
+    model = specs.lower(spec)
+    make_step(spec, model, backend("reference", 1))([{"x": X.astype(float)}], 1.0, 0)
+    value, slope = 1.0, 1.0
+    for _ in range(1000):
+        value, slope = math.sin(value), slope * math.cos(value)
+    assert 1 - model.collection["w"].numpy() == pytest.approx(slope, rel=1e-9)
 
 
 def test_graph_nodes(monkeypatch):

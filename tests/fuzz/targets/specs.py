@@ -304,7 +304,7 @@ def _whole(data: bytes, folder: Path) -> None:
 
 _TOKENS = [text.encode() for text in _YAML]
 TARGETS = {
-    "spec-loader": Target(_loader_seeds, _load, _TOKENS, _saved_anyhow),
+    "spec-loader": Target(_loader_seeds, _load, _TOKENS, _saved_anyhow, 100),
     "expressions": Target(
         lambda _: [b"=-2 ** 2 // d", b"lstm(seq * w, size=2)[:, -1]", b"#train.optimizer=adam(amsgrad=true)"],
         _evaluate,

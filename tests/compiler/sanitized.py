@@ -17,6 +17,10 @@ from engine import parameters, sizes
 from engine.backends import cpu, toolchain
 from tests.compiler.random_graphs import RandomGraph
 from tests.compiler.test_random_graphs import BATCHES, assert_agrees
+from tests.engine.cases import Case
+from tests.engine.inputs import EXAMPLES, example_alone
+from tests.engine.table import GROUPS
+from tests.engine.test_operators_compiled import faults
 
 _prepare = cpu.CompiledProgram.__init__
 
@@ -90,3 +94,21 @@ def test_the_pool_has_no_race_and_one_would_be_seen(tmp_path, is_sabotaged):
 @pytest.mark.parametrize("seed", range(1000, 1200))
 def test_more_random_graphs(seed):
     assert_agrees(RandomGraph(seed), cpu.Cpu(threads=2 + seed % 4), [*BATCHES, [0], [0, 0]])
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_the_table_on_each_example_alone(group):
+    """With no padding after a short or empty example, a read past its end leaves the array."""
+    rows = [row for row in GROUPS[group] if not row.across]  # those that are only thinned out are compiled here
+    cases = [Case(row, prefix=f"{at}.") for at, row in enumerate(rows)]
+    roots = [[*case.outputs, *case.gradients] for case in cases]
+    inputs = [x for case in cases for x in case.inputs.values()]
+    program = cpu.Cpu(threads=3).compile([root for own in roots for root in own], inputs=inputs)
+    for example in range(EXAMPLES):
+        for case in cases:
+            case.feeds = example_alone(example)
+            shapes = [value.shape for value in case.run(case.outputs)]
+            case.feeds |= {name: case.random.normal(size=shapes[at]) for at, name in case.upstreams.items()}
+        results = iter(program({name: value for case in cases for name, value in case.feeds.items()}))
+        for case, own in zip(cases, roots, strict=True):
+            assert not list(faults(case, [next(results) for _ in own], "float64")), case.row.expression

@@ -36,6 +36,21 @@ def _has_examples(node: Tensor) -> bool:
     return any(atom.name == "batch" or isinstance(atom, sizes.Ragged) for s in node.shape for atom in sizes.leaves(s))
 
 
+def _of_pairs(order: Sequence[Tensor]) -> set[Tensor]:
+    """The nodes in which examples have met in pairs. No sum over batches gives the pairs that span two of them."""
+
+    def has_pairs(node: Tensor) -> bool:
+        return sum(any(atom.name == "batch" for atom in sizes.leaves(size)) for size in node.shape) > 1
+
+    return graph.dependants(order, has_pairs)
+
+
+def _terms_of_pairs(values: Sequence[Tensor]) -> list[Tensor]:
+    of_pairs = _of_pairs(graph.topological(values))
+    terms = graph.topological(values, lambda node: node.operands if node.op in (ADD, SUBTRACT) else ())
+    return [node for node in terms if node in of_pairs and node.op not in (ADD, SUBTRACT)]
+
+
 def _is_fixed(node: Tensor) -> bool:
     return all(isinstance(size, int) for size in node.shape)
 
@@ -124,12 +139,13 @@ class Pool:
     """
 
     def __init__(self, values: Sequence[Tensor]) -> None:
-        values = _with_plain_sums(values)
+        whole = {placeholder("pairs", x.shape, x.dtype): x for x in _terms_of_pairs(values)}  # so they are averaged
+        values = _with_plain_sums(graph.substitute(values, {term: x for x, term in whole.items()}))
         found = _statistics(values)
         self._summed = [node for node in found if not isinstance(node.op, OfAllRows)]
         self._whole = [node for node in found if isinstance(node.op, OfAllRows)]
         self._tables = [x for node in self._whole for x in node.operands]
-        self.statistics = [*self._summed, *self._tables]
+        self.statistics = [*(whole.get(x, x) for x in self._summed), *self._tables]
         self._combines = [_combine(node) for node in self._summed]
         wide = {x: placeholder(str(at), x.shape, _wide(x.dtype)) for at, x in enumerate([*self._summed, *self._whole])}
         self._finish = Reference().compile(graph.Rewriter(_widen, wide)(values))
@@ -193,6 +209,7 @@ class Shares:
         order = graph.topological(terms)
         self._learned = graph.dependants(order, lambda node: isinstance(node.op, Read))
         self._of_batch = graph.dependants(order, lambda node: _has_examples(node) or _combine(node) is not None)
+        self._of_pairs = _of_pairs(order)
         self._totals: dict[Tensor, Tensor] = {}
         self._shared: dict[Tensor, Tensor] = {}
         self.terms = [self._share(term) for term in terms]
@@ -230,7 +247,8 @@ class Shares:
         adds = op in (ADD, SUBTRACT, NEGATIVE, CAST)
         if adds or isinstance(op, views.View | views.Concat) or (isinstance(op, Reduce) and op.combine is SUM):
             return graph.with_operands(node, list(map(self._share, node.operands)))
-        if op in (MULTIPLY, DIVIDE):
+        is_of_pairs = node in self._of_pairs and all(x in self._of_batch for x in node.operands)
+        if op in (MULTIPLY, DIVIDE) and not is_of_pairs:  # the whole update's count would exceed the pairs seen
             a, b = node.operands
             if (factor := self._whole(b)) is not None:
                 return graph.with_operands(node, [self._share(a), factor])

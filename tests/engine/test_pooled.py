@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from engine import EngineError
 from engine.parameters import Collection
-from engine.pooled import Pool
+from engine.pooled import Pool, Shares
 from tests.engine.cases import build, run
 from tests.engine.inputs import EXAMPLES, example_alone, whole_batch
 
@@ -62,6 +62,25 @@ def test_what_is_no_sum_is_averaged_by_batch_size():
     pool, values = filled(Pool([value]), inputs, [3]), whole_batch()["value"]
     pool.add(run(pool.statistics, whole_batch()), EXAMPLES)
     assert_allclose(pool.result(), (values[3] + 4 * values[0]) / 5)
+
+
+PAIRS = [
+    "mean(1 + (value[:, None] - value) ** 2)",
+    "mean(mean(state @ transpose(state), 1))",
+    "2 * sum(state @ transpose(state)) / state.shape[0] / sum(label >= 0) - mean(value)",
+]
+
+
+@pytest.mark.parametrize("expression", PAIRS)
+def test_a_mean_over_pairs_of_examples_does_not_shrink_with_the_number_of_batches(expression):
+    value, inputs = build(expression, Collection(dtype="float64"))
+    feeds, pool, shares = whole_batch(), Pool([value]), Shares([value])
+    (alone,) = run([value], feeds, inputs.values())
+    for _ in range(3):
+        pool.add(run(pool.statistics, feeds, inputs.values()), EXAMPLES)
+    assert_allclose(pool.result(), alone)
+    totals = shares.feeds([run(shares.counts, feeds, inputs.values())] * 3)
+    assert_allclose(3 * run(shares.terms, feeds | totals, inputs.values())[0], alone)
 
 
 def test_float32_totals_do_not_drift():

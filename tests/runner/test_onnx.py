@@ -264,3 +264,17 @@ def test_pytorch_gives_the_same_outputs_from_safetensors(runner, predicted):
     rows = predicted("x.npz")
     for name, values in found.items():
         assert_allclose(values, [row[name] for row in rows], rtol=0, atol=1e-6)
+
+
+def test_the_metadata_says_that_a_shared_vocabulary_is_lower_case(runner):
+    spec = """
+data: {train: [{a: One Two, b: THREE}]}
+inputs: {a: tokens(lower=true), b: {type: tokens, vocab: a}}
+lookups: {table: {rows: a.vocab_size, shape: [2]}}
+loss: mean(table[a])
+outputs: {vector: "mean(table[b], axis=1)"}
+"""
+    runner("export", write("pair.yaml", spec), "--untrained", "-o", "model.onnx")
+    described = Exported().inputs["b"]
+    assert described["lower"]
+    assert "three" in described["tokens"]

@@ -17,6 +17,8 @@ def _described(session: Session, name: str) -> dict[str, Any]:
     owner = settings.vocab or name if isinstance(settings, VocabularyInput) else name
     state, found = session.encoders.inputs[owner].state(), settings.model_dump(mode="json", warnings=False)
     found |= {key: np.asarray(state[key]).tolist() for key in ("mean", "scale", "fill") if key in state}
+    if "lower" in found:  # a vocabulary of lower-case words is so for all who share it
+        found["lower"] |= getattr(session.spec.inputs[owner], "lower", False)
     if "tokens" in state:
         found["tokens"] = [unescaped(token) for token in state["tokens"]]
     if "tokenizer" in state:

@@ -33,6 +33,7 @@ class _Tracker:
         self.latest: Tensor | None = None
         self.spoiled = False  # whether the last value seen was not finite
         self.nan: dict[Tensor, bool] = {}
+        self.gaps: dict[Tensor, str] = {}  # the input from which a blamed node took its NaN
 
     def __call__(self, node: Tensor, operands: Sequence[Any], value: Any) -> Any:
         self.spoiled = _spoiled(value)
@@ -43,6 +44,9 @@ class _Tracker:
         blamed = next(filter(lambda source: source is not None, sources), None)
         if blamed is None and not isinstance(node.op, Constant | Literal) and (nan or not sources):
             blamed, self.nan[node] = node, nan
+            for x, given in zip(node.operands, operands, strict=True):
+                if isinstance(x.op, Input) and _spoiled(given):
+                    self.gaps[node] = x.op.key
         self._blamed[node] = blamed
         self.latest = self.latest if blamed is None else blamed
         return value
@@ -97,6 +101,9 @@ def blame(
         what, origin = "NaN" if tracker.nan.get(node) else "infinite", node.origin
         if isinstance(node.op, Read):
             return at_origin(origin, f"the parameter {node.op.variable.name} is {what}")
+        if name := tracker.gaps.get(node):
+            hint = f"only built-in losses leave gaps out; fill them with where({name} == {name}, {name}, 0)"
+            return at_origin(origin, f"`{name}` has a missing value, which enters the model here as NaN", hint)
         subject = f"`{origin.function}` in `{origin.entry}`" if origin else "the loss"
         return at_origin(origin, f"{wording.format(subject)} is {what}, and is the first value at fault")
     return None

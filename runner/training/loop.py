@@ -24,6 +24,10 @@ _LOG_KEYS = {"step", "epoch", "split", "lr", "gradient_norm", "clipped"}  # whic
 _SOONEST_SAVE, _LATEST_SAVE = 1.0, 600.0  # seconds since the one before
 
 
+class _WithRemedy(Diverged):
+    """Its cause comes with a hint, so it needs no general advice."""
+
+
 class Loop:
     def __init__(
         self, session: Session, dataset: Dataset, learner: Learner, history: History, saver: Saver, watcher: Watcher
@@ -54,8 +58,9 @@ class Loop:
                     self.saver.best()
                 raise Diverged(
                     f"training diverged: {error}\n"
-                    f"The last checkpoint, {self.saver.folder.last}, is from step {self.saver.last_step} and is good.\n"
-                    "A lower train.lr, a warmup or train.clip often helps."
+                    f"The last checkpoint, {self.saver.folder.last}, is from step {self.saver.last_step} and is good."
+                    + "\nA lower train.lr, a warmup or train.clip often helps."
+                    * (not isinstance(error, _WithRemedy))
                 ) from None
 
     def _train(self) -> None:
@@ -169,4 +174,5 @@ class Loop:
 
 
 def _diverged(what: str, cause: Diagnostic | None) -> Diverged:
-    return Diverged(what if cause is None else f"{what}\n{cause.render('note')}")
+    kind = _WithRemedy if cause and cause.hint else Diverged
+    return kind(what if cause is None else f"{what}\n{cause.render('note')}")

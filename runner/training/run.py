@@ -40,6 +40,8 @@ class Outcome:
         """The figures, a sample if it is a language model, and where the model is."""
         splits = [split for split in ("train", "valid", "test") if split in self.summary]
         parts = ["\n".join(f"{split:5}  {describe(self.summary[split])}" for split in splits)]
+        if (best := self.summary["best_step"]) != self.summary["steps"]:
+            parts[0] += f"\nThe best weights are from step {best:,}. Only the train figures are from the end."
         if language_model := LanguageModel.of(self.session):
             with suppress(RunnerError, EngineError):  # the run is no worse for a model that cannot be sampled
                 parts.append(f"A sample:\n{language_model.sample('', None, temperature=0.7, seed=0).strip()}")

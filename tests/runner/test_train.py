@@ -184,6 +184,13 @@ def test_divergence_names_the_first_entry_at_fault(runner, entries, fault, line)
     assert not Path("run/summary.json").exists()
 
 
+def test_a_gap_in_an_input_is_not_blamed_on_the_learning_rate(runner):
+    spec = RAMP.replace("[{x: 1}, {x: 1}, {x: 1}]", "[{x: 1}, {x: null}]")
+    error = runner("train", write("gap.yaml", spec), "--set", "train.batch=2", status=1).err
+    assert "`x` has a missing value, which enters the model here" in error
+    assert "train.lr" not in error
+
+
 def test_padding_is_not_blamed(runner):
     spec = RAMP.replace("[{x: 1}, {x: 1}, {x: 1}]", "[{x: [1, 2]}, {x: [3]}]")
     spec = spec.replace("{x: float}", "{x: {type: float, shape: [time]}}")

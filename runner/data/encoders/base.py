@@ -87,7 +87,7 @@ class Encoder(Generic[Settings]):
         return tally.report(
             "missing",
             f"`{self.name}` is missing in {tally.share('missing')} examples of {split}",
-            "a loss or metric leaves out the examples whose target is missing",
+            "built-in losses and metrics leave out each value that a target lacks",
         )
 
     def decode(self, values: Array, trim: Trim) -> dict[str, list[Any]]:

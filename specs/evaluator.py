@@ -193,7 +193,7 @@ class Evaluator:
             return FAILED
         match expression:
             case syntax.Operation(symbol=symbol):
-                operate = values.binary if len(parts) == 2 else values.unary
+                operate = self.binary if len(parts) == 2 else values.unary
                 return self.apply(expression, frame, symbol, lambda: operate(symbol, *parts))
             case syntax.Slice():
                 return slice(*parts)
@@ -213,6 +213,9 @@ class Evaluator:
             message = f"the condition must be true or false before anything runs, but found {describe(value)}"
             self.fault(condition.span, frame, message, hint)
         return Invalid(conditional.span)
+
+    def binary(self, symbol: str, left: Any, right: Any) -> Any:
+        return values.binary(symbol, left, right)
 
     def index(self, target: Any, keys: Sequence[Any]) -> Any:
         if not isinstance(target, list):

@@ -81,8 +81,10 @@ def check_prediction(evaluator: TensorEvaluator, data: DataSettings, known: Know
             for text in map(sizes.describe, shapes)
         )
         found = f"{value.dtype}{sizes.describe(value.shape)}"
-        raise EngineError(f"a prediction of `{known.name}` needs {wanted}, but found {found}")
-    if is_set and value.op is SIGMOID:
+        lacks_an_axis = has_classes and value.ndim + 1 in ranks
+        remedy = "; a single score for two classes is a column, as x[..., None]" * lacks_an_axis
+        raise EngineError(f"a prediction of `{known.name}` needs {wanted}, but found {found}{remedy}")
+    if (is_set or (has_classes and is_column)) and value.op is SIGMOID:
         raise EngineError(f"a label of `{known.name}` is chosen where its score is above 0, so leave out the sigmoid")
     if is_set or (has_classes and not is_column):
         evaluator.check_room(f"the scores {sizes.describe(value.shape)} have", value.width, "classes", known, True)

@@ -12,7 +12,7 @@ from engine.sizes import Size
 from specs.diagnostics import Faults, Span, at_origin, suggest
 from specs.evaluator import Evaluator
 from specs.names import Definition, Frame
-from specs.syntax import Expression, Name, Written
+from specs.syntax import Expression, Name, Operation, Written
 from specs.tree import Scalar
 from specs.values import FAILED, any_failed, describe
 
@@ -37,6 +37,8 @@ def _path(evaluator: Evaluator, expression: Expression, frame: Frame, key: str) 
         value = expression.node.text
     elif isinstance(expression, Name) and not _is_constant(frame.scope.find(expression.name)):
         value = expression.name
+    elif isinstance(expression, Operation) and expression.symbol == "/":
+        return evaluator.fault(expression.span, frame, f'a path needs quotes, as in {key}="encoder/0"')
     elif (value := evaluator.evaluate(expression, frame)) is FAILED:
         return FAILED
     if value is not None and not (isinstance(value, str) and _PATH.fullmatch(value)):
@@ -88,7 +90,9 @@ class Ledger(Collection):
         """After one mode: check that all that was borrowed has an owner, and that the paths form a tree."""
         missing = {span: name for name, span in reversed(self.borrowed.items()) if name not in self.owned}
         for span, name in missing.items():
-            faults.at(span, f"there is no parameter {name} to share", suggest(name, sorted(self.owned)))
+            inner = [own.removesuffix(name) + name.partition("/")[0] for own in self.owned if own.endswith(f"/{name}")]
+            hint = f'write its whole path: share="{min(inner)}"' if inner else suggest(name, sorted(self.owned))
+            faults.at(span, f"there is no parameter {name} to share", hint)
         for name in self.owned:
             prefix = name
             while prefix := prefix.rpartition("/")[0]:

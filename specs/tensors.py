@@ -109,6 +109,7 @@ class TensorEvaluator(Evaluator):
         self.warnings: list[Diagnostic] = []  # of what is valid, but hardly meant
         self._builtins = {**values.CONSTANTS, "step": random.step(), "epoch": random.epoch(), "training": training}
         self._axes: dict[RaggedAxis, Size] = {}
+        self._new_axes: set[Tensor] = set()  # the results of indexing with None
 
     def builtins(self) -> Mapping[str, Any]:
         return self._builtins
@@ -150,6 +151,14 @@ class TensorEvaluator(Evaluator):
     def warn(self, message: str, hint: str) -> None:
         self.warnings.append(at_origin(current_origin(), message, hint))
 
+    def binary(self, symbol: str, left: Any, right: Any) -> Any:
+        by_shape = {x.shape: x for x in (left, right) if isinstance(x, Tensor)}
+        column = by_shape.get((sizes.BATCH, 1))
+        if symbol != "@" and column is not None and (sizes.BATCH,) in by_shape and column not in self._new_axes:
+            hint = "take [:, 0] of the column; if you do want all pairs, make the column with [:, None]"
+            self.warn(f"`{symbol}` of [batch] and [batch, 1] gives [batch, batch], pairing all examples", hint)
+        return super().binary(symbol, left, right)
+
     def check_size(self, nodes: int, span: Span) -> None:
         if nodes > limits.GRAPH_NODES:
             raise limits.passed(span, "the graph would have too many nodes", limits.GRAPH_NODES)
@@ -166,6 +175,8 @@ class TensorEvaluator(Evaluator):
         if ids and isinstance(target.op, Read) and isinstance(target.op.variable, Lookup):
             self.check_room(f"the lookup {target.op.variable.name} has", target.shape[0], "rows", ids, exact=False)
         found = target[tuple(keys)]
+        if any(key is None for key in keys):
+            self._new_axes.add(found)
         if target in self.sources:
             self.sources[found] = self.sources[target]
         return found
@@ -276,6 +287,11 @@ class TensorEvaluator(Evaluator):
             squash = _SQUASHED[name]
             self.warn(f"{name} applies {squash} itself, so here it is applied twice", "give it the scores before that")
         source, gappy = self.source(target), {x for x in self.inputs.values() if self.sources[x].has_gaps}
+        if name in _YES_OR_NO and source and isinstance(source.settings, NumberInput) and source.settings.standardize:
+            raise EngineError(
+                f"{name} needs a target in 0..1, but `{source.name}` is standardised; "
+                "make it a `label`, or a `number(standardize=false)`"
+            )
         given = {**arguments, "target": targets.with_gaps(target, gappy, as_number=name in _OVER_NUMBERS)}
         found = signatures.invoke(function, given)
         if name in _YES_OR_NO or (name in _EITHER and prediction.dtype.kind != "i" and is_binary(prediction, target)):

@@ -168,7 +168,8 @@ def binary(symbol: str, left: Any, right: Any) -> Any:
     logical = symbol in ("&", "|")
     if symbol == "@" or not all(isinstance(x, bool) if logical else _is_number(x) for x in pair):
         needs = "true or false" if logical else "tensors" if symbol == "@" else "numbers or tensors"
-        raise EngineError(f"`{symbol}` needs {needs}, but found {describe(left)} and {describe(right)}")
+        remedy = '; astype(list, "float") makes a tensor of a list' * any(isinstance(x, list) for x in pair)
+        raise EngineError(f"`{symbol}` needs {needs}, but found {describe(left)} and {describe(right)}{remedy}")
     return _computed(f"`{symbol}`", function, left, right)
 
 

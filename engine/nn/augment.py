@@ -52,7 +52,10 @@ def random_crop(
 
 @functions
 def random_flip(x: Operand, axis: Axes = -1, p: float = 0.5) -> Tensor:
-    """In training, reverse each example along an axis with probability `p`. Several axes are drawn separately."""
+    """In training, reverse each example along an axis with probability `p`. Several axes are drawn separately.
+
+    So are several calls: to flip a picture with its mask, `concat` them as channels first.
+    """
     x = as_tensor(x)
     axes = reduce.as_axes(x, axis)
     if 0 in axes or sizes.BATCH in [x.shape[one] for one in axes]:

@@ -41,9 +41,12 @@ def class_ids(name: str, scores: Tensor, target: Tensor) -> Tensor:
         raise EngineError(f"{name} needs class ids as its target, but got {target.dtype}{describe(target.shape)}")
     rows = [sizes.unify(a, b) for a, b in zip(scores.shape[:-1], target.shape, strict=False)]
     if scores.ndim != target.ndim + 1 or None in rows:
+        is_channels_first = scores.ndim > 2 and (scores.shape[0], *scores.shape[2:]) == target.shape
         raise ShapeError(
             f"{name} needs a target of shape {describe(scores.shape[:-1])} for scores of shape "
             f"{describe(scores.shape)}, but the target has shape {describe(target.shape)}"
+            + "; classes go last, so transpose the scores"
+            * is_channels_first
         )
     return views.stretched(target, [size for size in rows if size is not None])
 

@@ -90,6 +90,8 @@ def test_relative_paths_from_windows(tmp_path):
         ("cross_entropy(softmax(x), x)", "applied twice"),
         ("binary_cross_entropy_with_logits(sigmoid(x), x)", "applied twice"),
         ("mean(layer_norm(x, 3))", "`eps` of layer_norm is 3"),
+        ("mean(abs(x[:, 0] - linear(x, 1)))", "[batch, batch]"),
+        ("mean(abs(x[:, 0] - x[:, 1][:, None]))", None),
         ("cross_entropy(log_softmax(x), softmax(x)) + mse(sigmoid(x), x) + mean(layer_norm(x, 0.1))", None),
     ],
 )
@@ -105,3 +107,23 @@ def test_commands_show_a_warning_once(tmp_path, monkeypatch, capfd, command):
     with pytest.raises(SystemExit, match="0"):
         cli.main([command, "a.yaml", "--device", "reference"])
     assert capfd.readouterr().err.count("a.yaml:3:12: warning:") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        ("loss: binary_cross_entropy_with_logits(x[:, 0], number)", "`number` is standardised"),
+        ("loss: mean(x)\noutputs: {kind: 'x[:, 0]'}", "x[..., None]"),
+        ("loss: mean(x)\noutputs: {kind: 'sigmoid(x[:, :1])'}", "leave out the sigmoid"),
+        ("loss: mean(x * ([1, 2, 3] - 1))", 'astype(list, "float")'),
+        ("loss: cross_entropy(x[:, :, None, None] * ones([4, 4]), mask)", "classes go last"),
+        ("graph: {a: two(x)}\nloss: mean(linear(x, 2, share=a/inner))", "a path needs quotes"),
+        ("graph: {a: two(x)}\nloss: mean(linear(x, 2, share=inner))", 'share="a/inner"'),
+    ],
+)
+def test_slips_in_wiring_a_model_come_with_their_remedy(text, remedy):
+    inputs = "inputs: {x: float(shape=[3]), number: number, kind: label, mask: int(shape=[4, 4])}"
+    block = "blocks: {two: {args: [x], graph: {inner: linear(x, 2)}, returns: inner}}"
+    with pytest.raises(specs.SpecError) as caught:
+        specs.lower(specs.loads(f"{inputs}\n{block}\n{text}"))
+    assert remedy in str(caught.value)

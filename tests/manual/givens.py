@@ -65,6 +65,7 @@ graph:
   relations: linear(h, size=deprel.vocab_size)
   tree: mst(biaffine(h, with_root(h, zeros(300))))
 """,
+    "spellings.csv": "source,target\ncolour,color\ngrey,gray\n",
     "unlabelled.csv": "review,price,delivery_days\nLooks good,3,1\n",
     "sales.csv": "shop,sales\n" + "".join(f"{shop},{day % 7}\n" for day in range(45) for shop in "ab"),
     "eng.train": "Ada NNP B-NP B-PER\nsings VBZ B-VP O\n\nSing VB B-VP O\n",
@@ -73,6 +74,14 @@ graph:
 
 # Runs that a page starts from: the folder -> its spec.
 RUNS = {"runs/reviews/1/best.h5": "spec.yaml", "runs/language/1": "spec.yaml", "runs/large/1": "tagger.yaml"}
+
+
+def laid_over(fragment, folder):
+    """The path of a whole spec that ends with this block."""
+    (folder / "around.yaml").write_text(next((AROUND[key] for key in AROUND if key in fragment), "{}"))
+    (folder / "shown.yaml").write_text(fragment, "utf-8")
+    (folder / "whole.yaml").write_text("extends: [around.yaml, shown.yaml]")
+    return folder / "whole.yaml"
 
 
 def _saved(values):

@@ -42,10 +42,7 @@ def follow(page, terminal):
         elif block.language == "python":
             exec(compile("\n" * block.line + block.text, page, "exec"), names)
         elif block.language == "yaml":
-            Path("around.yaml").write_text("".join(givens.AROUND[x] for x in givens.AROUND if x in block.text) or "{}")
-            Path("shown.yaml").write_text(block.text, "utf-8")
-            Path("whole.yaml").write_text("extends: [around.yaml, shown.yaml]")
-            terminal.runner("sweep" if "sweep:" in block.text else "train", "whole.yaml")
+            terminal.runner("sweep" if "sweep:" in block.text else "train", str(givens.laid_over(block.text, Path())))
         elif page == "tutorial.md":
             assert_shown(block, [[*printed.values()][-1], *(x.read_text("utf-8") for x in Path().glob("*.yaml"))])
         else:

@@ -108,16 +108,18 @@ def _published(entry: Entry, build: Build) -> Any:
         contents = {"key": entry.key, "data": build(pieces)}
         if not entry.is_slow and pieces.size <= spool.IN_MEMORY:
             return _written(pieces, contents, io.BytesIO())["data"]
-        unfinished = _made_folder() / f"{secrets.token_hex(8)}{PARTIAL}"
+        path = unfinished = _made_folder() / f"{secrets.token_hex(8)}{PARTIAL}"
         try:
-            found = _written(pieces, contents, unfinished.open("x+b"))
+            with unfinished.open("x+b") as file:
+                pieces.write(contents, file)
             if entry.is_sound():
-                unfinished.replace(entry.path)
+                path = unfinished.replace(entry.path)  # before it is mapped, after which Windows could not rename it
                 _trim()
+            with path.open("rb") as file:
+                return spool.contents_of(file)["data"]
         finally:
             with suppress(OSError):
                 unfinished.unlink()
-    return found["data"]
 
 
 def _built(build: Build, scratch: Callable[[], IO[bytes]] | None) -> Any:

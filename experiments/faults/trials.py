@@ -66,7 +66,7 @@ def leftovers(folder):
 def remove_run():
     if Path("run").is_symlink():
         Path("run").unlink()
-    else:
+    elif Path("run").exists():
         shutil.rmtree("run")
 
 

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import filelock
-import platformdirs
 
 from runner.console import say
 from runner.data import spool
+from runner.data.sources import user_cache
 from runner.data.spool import Spool
 from runner.files.atomic import PARTIAL
 from specs.diagnostics import Diagnostic
@@ -33,7 +33,7 @@ _ENDING = ".columns"
 
 
 def folder() -> Path:
-    return platformdirs.user_cache_path("gradspec") / "encoded"
+    return user_cache() / "encoded"
 
 
 @dataclass(frozen=True)
@@ -143,6 +143,12 @@ def temporary(build: Build, warnings: list[Diagnostic]) -> Any:
 
 def kept(entry: Entry, build: Build, warnings: list[Diagnostic]) -> Any:
     """An entry's contents, built first if need be. They are the same whether or not the cache can be used."""
+    try:
+        place = folder()
+    except OSError as error:
+        if entry.is_slow:
+            warnings.append(_notice("the cache", error, "the data will be encoded again by each run"))
+        return temporary(build, warnings)
     if (found := _saved(entry)) is not None:
         return found
     with ExitStack() as stack:
@@ -154,5 +160,5 @@ def kept(entry: Entry, build: Build, warnings: list[Diagnostic]) -> Any:
         try:
             return _published(entry, build)
         except OSError as error:
-            warnings.append(_notice(f"the cache, {folder()}", error, "the data will be encoded again by each run"))
+            warnings.append(_notice(f"the cache, {place}", error, "the data will be encoded again by each run"))
     return temporary(build, warnings)

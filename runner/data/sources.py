@@ -94,6 +94,13 @@ class File:
             raise self.error(f"cannot read the file: {reason}") from None
 
 
+def user_cache() -> Path:
+    try:
+        return platformdirs.user_cache_path("gradspec")
+    except RuntimeError:
+        raise OSError("the user has no home folder for a cache; set HOME or XDG_CACHE_HOME") from None
+
+
 def digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -178,7 +185,7 @@ def _obtain(source: Download, blame: Blame) -> Path:
         for path in [*(path for path in files if path.name in copies), *renamed]:
             if path.is_file() and _has_hash(path, name if path.name in copies else path.name, source.sha256):
                 return path
-    cache = platformdirs.user_cache_path("gradspec") / "data" / source.sha256
+    cache = user_cache() / "data" / source.sha256
     if _has_hash(cache / name, name, source.sha256):
         return cache / name
 

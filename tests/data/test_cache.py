@@ -25,6 +25,7 @@ TABLE = "x,same,tags,y\n" + "".join(
     f"{row * 1.5},7,{'ab'[row % 2]},{['no', 'yes', 'NA'][row % 3]}\n" for row in range(20)
 )
 INPUTS = {"f": "features(field=['x', 'same'])", "tags": "multi_label", "y": "label"}
+USER_FOLDER = cache.folder  # which the tests replace
 
 
 @pytest.fixture(autouse=True)
@@ -202,6 +203,19 @@ def test_a_cache_that_cannot_be_written_costs_only_a_notice(tmp_path, monkeypatc
     assert ("held in memory" in said) == (fault == "no scratch")
     assert {path.suffix for path in home.glob("*")} <= {".lock"}
     assert found == list(outcome(data.load(spec))[:3])
+
+
+def test_a_user_with_no_home_folder_needs_no_cache(tmp_path, monkeypatch):
+    def homeless(name):
+        raise RuntimeError("could not determine the home directory")
+
+    spec = of_kind("table", tmp_path)
+    expected = outcome(data.load(spec))[:3]
+    monkeypatch.setattr(cache, "folder", USER_FOLDER)
+    monkeypatch.setattr("platformdirs.user_cache_path", homeless)
+    *found, said = outcome(data.load(spec))
+    assert found == list(expected)
+    assert "set HOME or XDG_CACHE_HOME" in said
 
 
 @pytest.mark.parametrize("locks", [True, False])

@@ -181,10 +181,13 @@ class Pool:
         examples = int(saved("examples", ()))
         self.reset()
         if examples:
-            count = {key: np.shape(value)[:1] for key, value in state.items()}
             self._totals = [saved(f"totals/{at}", x.shape) for at, x in enumerate(self._summed)]
-            for at, x in enumerate(self._tables):
-                self._rows[at].append(saved(key := f"rows/{at}", (*count.get(key, ()), *x.shape[1:])))
+            first = 0
+            for node in self._whole:  # its operands have a row each for the same items
+                count = np.shape(state.get(f"rows/{first}", ()))[:1]
+                for at, x in enumerate(node.operands, first):
+                    self._rows[at].append(saved(f"rows/{at}", (*count, *x.shape[1:])))
+                first += len(node.operands)
         self._examples = examples
 
     def result(self) -> list[Array]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runner.files import hdf5
-from tests.runner.projects import ROOT, contents
+from tests.runner.projects import ROOT, contents, ramp, sets
 
 NAN = float("nan")
 
@@ -44,6 +44,14 @@ def test_a_checkpoint_that_contradicts_itself_is_refused(runner, path, change, s
     assert f"cannot resume from {last}: " in error
     assert said in error
     assert contents("language", before) == before
+
+
+def test_a_metrics_scores_and_labels_must_be_as_many(runner):
+    common = [ramp(), "--out", "run", *sets("metrics.auc=auc(y, x > 0)")]
+    runner("train", *common)
+    held = hdf5.read(last := Path("run/last.h5"))
+    hdf5.write(last, held | {(key := "training/history/period/rows/1"): held[key][:-1]})
+    assert "rows/1 is absent or misshapen" in runner("train", *common, "--resume", status=2).err
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ def test_a_format_is_checked_read_and_predicted_for(tmp_path, format):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_format_and_its_options_are_documented(format):
     page = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")
-    row = next(line for line in page.partition("## Formats")[2].splitlines() if line.startswith(f"| `{format}` |"))
+    row = page.partition("## Formats")[2].partition(f"\n| `{format}` |")[2].partition("\n")[0]
+    assert row, "the table of formats in docs/data.md needs a row"
     common = FORMATS["parquet" if "runs of rows" in row else "inline"].model_fields
     assert [name for name in FORMATS[format].model_fields if name not in common and f"`{name}`" not in row] == []
 

@@ -26,10 +26,11 @@ test-sanitizers: $(VENV)/.dev
 	CC="env -u LD_PRELOAD gcc -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	$(BIN)/pytest -q --capture=sys -p tests.compiler.sanitized tests/compiler/sanitized.py $(SANITIZED)
 
-# What is made from the definitions of operators and optimizers: docs/operators.md, and the stub for editors.
+# What is made from the definitions of operators and optimizers: docs/operators.md, the stub, and the list of names.
 pages: $(VENV)/.dev
 	$(BIN)/python -m tests.engine.test_operators_page
 	$(BIN)/python -m tests.python.test_surface
+	$(BIN)/python -m tests.specs.test_language
 
 # These two variables would pin OpenBLAS to slower kernels than the processor has.
 bench: $(VENV)/.peers

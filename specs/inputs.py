@@ -267,6 +267,8 @@ def _token_axes(data: DataSettings | None, inputs: Mapping[str, InputSettings]) 
     tokens = {name: one for name, one in inputs.items() if isinstance(one, TokensInput)}
     # The words of pieces are those that plain tokens would have.
     tokens |= {name: TokensInput(field=one.field) for name, one in inputs.items() if isinstance(one, PiecesInput)}
+    if not isinstance(data, DataSettings):  # it has a fault, so which tokens run together is unknown
+        return dict.fromkeys(tokens, TIME.name)
     per_word = [one for one in inputs.values() if one.per_word]
     if not per_word and not isinstance(data, SentenceData):
         return _own_axes(tokens, TIME.name, is_taken=False)

@@ -90,6 +90,15 @@ def test_all_independent_faults_come_once_in_order():
     ]
 
 
+def test_a_fault_in_data_brings_no_false_one_about_axes():
+    spec = """
+        data: {train: a.txt, window: 0}
+        inputs: {text: tokens, next: tokens}
+        loss: mean(text == next)
+    """
+    assert fault(spec).line == 1
+
+
 def test_a_fault_of_one_mode_only_is_found():
     assert underlined(fault("graph: {h: x if training else oops}")) == "oops"
 

@@ -45,6 +45,8 @@ def _node(value: Any, span: Span) -> Node:
     if isinstance(value, tuple):
         return Items([_node(one, span) for one in value], span)
     if isinstance(value, str | Path):
+        if re.search("[\udc80-\udcff]", str(value)):  # how Python holds the other bytes of a file's name
+            raise span.error(f"{str(value)!a} is not UTF-8, so no model file can hold it", "rename the file or folder")
         return Scalar(str(value), span, "'")
     return Scalar(str(value).lower(), span)
 

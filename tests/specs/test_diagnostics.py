@@ -99,6 +99,10 @@ def test_a_fault_in_data_brings_no_false_one_about_axes():
     assert fault(spec).line == 1
 
 
+def test_a_folder_whose_name_is_not_utf_8_is_named(tmp_path):
+    assert "is not UTF-8" in fault("data: {train: a.csv}", folder=tmp_path / "caf\udce9").message
+
+
 def test_a_fault_of_one_mode_only_is_found():
     assert underlined(fault("graph: {h: x if training else oops}")) == "oops"
 

@@ -1,10 +1,13 @@
 import gc
 import os
+import signal
 
 # Before NumPy is imported: the arrays are small, and test processes run side by side.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Tests make their own inputs, and must not find the user's.
 os.environ.pop("GRADSPEC_DATA", None)
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -121,11 +121,14 @@ def check_batches(dataset):
 
 
 def echo(spec, target):
-    """A model that predicts its last input."""
+    """A model that predicts its last input, and class 0 where that is missing."""
     axes = [(at, axis.name) for at, axis in enumerate(spec.axes[target] or (), 1) if isinstance(axis, RaggedAxis)]
-    return lambda batch: {
-        target: Prediction(batch.feeds[target], target, {at: batch.feeds[f"{axis}.lengths"] for at, axis in axes})
-    }
+
+    def predict(batch):
+        values, lengths = batch.feeds[target], {at: batch.feeds[f"{axis}.lengths"] for at, axis in axes}
+        return {target: Prediction(np.where(values == MISSING, 0, values), target, lengths)}
+
+    return predict
 
 
 def check_predictions(dataset, path):

@@ -1,5 +1,6 @@
 """The time of one training step, beside the peers'."""
 
+import gc
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ def race(workload: Workload, peers: Mapping[str, Callable[[Workload], Trainer]],
     """Each contender's seconds a step, and how far apart their first losses are, as a share of the value."""
     from experiments.benchmarks.with_torch import SPARSE
 
+    gc.collect()  # the last race's models are held by cycles, and `lookup`'s take gigabytes
     steps = {name: workload.stepping(make(workload)) for name, make in peers.items()}  # before our weights change
     steps[OURS] = workload.stepping()
     ours = dense = _first_losses(steps[OURS])

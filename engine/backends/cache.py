@@ -18,11 +18,15 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _folder() -> Path:
+def user_cache() -> Path:
     try:
-        return platformdirs.user_cache_path("gradspec") / "kernels"
-    except RuntimeError as error:  # the user has no home folder
-        raise OSError(str(error)) from None
+        return platformdirs.user_cache_path("gradspec")
+    except RuntimeError:
+        raise OSError("the user has no home folder for a cache; set HOME or XDG_CACHE_HOME") from None
+
+
+def _folder() -> Path:
+    return user_cache() / "kernels"
 
 
 def _trim() -> None:

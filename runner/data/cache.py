@@ -17,9 +17,9 @@ from typing import IO, Any, TypeAlias
 
 import filelock
 
+from engine.backends.cache import user_cache
 from runner.console import say
 from runner.data import spool
-from runner.data.sources import user_cache
 from runner.data.spool import Spool
 from runner.files.atomic import PARTIAL
 from specs.diagnostics import Diagnostic

@@ -19,8 +19,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any, TypeAlias, cast
 from urllib.parse import unquote, urlsplit
 
-import platformdirs
-
+from engine.backends.cache import user_cache
 from specs.diagnostics import Diagnostic, SpecError, near_miss
 from specs.schema import Builtin, DataSource, Download
 
@@ -92,13 +91,6 @@ class File:
         except UNREADABLE as error:
             reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
             raise self.error(f"cannot read the file: {reason}") from None
-
-
-def user_cache() -> Path:
-    try:
-        return platformdirs.user_cache_path("gradspec")
-    except RuntimeError:
-        raise OSError("the user has no home folder for a cache; set HOME or XDG_CACHE_HOME") from None
 
 
 def digest_of(path: Path) -> str:

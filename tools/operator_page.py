@@ -32,6 +32,8 @@ tensor of indices.
 
 ## Ragged axes
 
+An axis is *ragged* if its length differs by example, as that of a sentence does.
+
 | Along a ragged axis | What happens |
 |---|---|
 | Reductions, matmuls, softmax, losses, attention, recurrences | Padding is left out. An empty row gives zeros. |
@@ -39,14 +41,9 @@ tensor of indices.
 | An index that an example does not reach | Gives zeros. On any other axis it is an error. |
 | `reshape`, `flatten` | Refused if the axis would not stay whole. |
 
-Sizes are simplified as if no row were empty. So `x[:, :1]` has size 1 and broadcasts, and
-`concat([start, x[:, :-1]], axis=1)` is as long as `x`. An empty row can thereby gain one zero, or lose `start`.
-
-## Metrics over a split
-
-A metric is exact if it is a function of sums, means, products, maxima or minima over the examples. That includes
-variances, correlations and `f1`. So is `auc`, which keeps every score in memory. Any other quantity, such as a
-`logsumexp` across the batch, is [averaged over the batches](training.md#what-is-exact-over-several-batches).
+Shapes are worked out as if no example were empty. So `x[:, :1]` has size 1 and broadcasts, and
+`concat([start, x[:, :-1]], axis=1)` is as long as `x`. For an empty example, the first therefore holds one zero, and
+the second lacks `start`.
 
 ## Random numbers
 

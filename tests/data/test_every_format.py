@@ -44,7 +44,7 @@ def test_a_format_and_its_options_are_documented(format):
     page = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")
     row = page.partition("## Formats")[2].partition(f"\n| `{format}` |")[2].partition("\n")[0]
     assert row, "the table of formats in docs/data.md needs a row"
-    common = FORMATS["parquet" if "runs of rows" in row else "inline"].model_fields
+    common = FORMATS["parquet" if "windows and groups" in row else "inline"].model_fields
     assert [name for name in FORMATS[format].model_fields if name not in common and f"`{name}`" not in row] == []
 
 

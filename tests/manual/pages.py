@@ -19,7 +19,7 @@ class Block:
     @property
     def saved_as(self):
         """The name of the file that the reader is told to put it in."""
-        return (found := re.search(r"Save th[^.]* as\s`(.+?)`", self.lead)) and found[1]
+        return (found := re.search(r"Save\sth[^.]*\sas\s`(.+?)`", self.lead)) and found[1]
 
 
 def text_of(page):

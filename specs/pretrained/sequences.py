@@ -45,8 +45,19 @@ def _kept(lengths: Sequence[int], room: int) -> list[int]:
     return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
 
 
-def joined(examples: Iterable[Sequence[Text]], markers: Markers, max_length: int | None = None) -> Tokenized:
-    """Each example's one or two texts as one sequence of at most `max_length` pieces, which counts the markers."""
+def _cut_before_tail(text: Text, room: int, tail: int) -> Text:
+    """A whole text in `room` pieces, which end as it does."""
+    (ids,), tail = text, min(tail, room)
+    return [[*ids[: room - tail], *ids[len(ids) - tail :]]]
+
+
+def joined(
+    examples: Iterable[Sequence[Text]], markers: Markers, max_length: int | None = None, tail: int = 0
+) -> Tokenized:
+    """Each example's one or two texts as one sequence of at most `max_length` pieces, which counts the markers.
+
+    A text is cut at its end. But the first, if it is not split, keeps its last `tail` pieces.
+    """
     ids: list[int] = []
     segments: list[int] = []
     offsets: list[int] = []
@@ -55,6 +66,8 @@ def joined(examples: Iterable[Sequence[Text]], markers: Markers, max_length: int
         start, first_word = len(ids), len(offsets)
         whole = [sum(map(len, text)) for text in texts]
         kept = whole if max_length is None else _kept(whole, max_length - len(markers))
+        if tail and kept[0] < whole[0]:
+            texts = [_cut_before_tail(texts[0], kept[0], tail), *texts[1:]]
         for text, room, before in zip(texts, kept, [markers.opening, markers.middle], strict=False):
             ids += before
             second_start, end = len(ids) - markers.second_opening, len(ids) + room

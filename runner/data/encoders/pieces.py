@@ -159,6 +159,8 @@ class PiecesEncoder(Encoder[PiecesInput]):
     @property
     def _markers(self) -> Markers:
         own = self.tokenizer.pair_markers if self.settings.is_pair else self.tokenizer.markers
+        if self.settings.template is not None and not own.closing:  # Llama's would open an answer like a new text
+            own = Markers(own.opening, own.closing)
         return own if self.end is None or self.end in own.closing else replace(own, closing=[*own.closing, self.end])
 
     def fit_synthetic(self) -> None:
@@ -216,7 +218,9 @@ class PiecesEncoder(Encoder[PiecesInput]):
     def _tokenized(self, examples: Sequence[Example], markers: Markers, max_length: int | None) -> Tokenized:
         pieces_of = self.tokenizer.word if self.settings.has_words else self.tokenizer.whole
         known = {word: pieces_of(word) for word in dict.fromkeys(chain.from_iterable(chain.from_iterable(examples)))}
-        return joined(([[known[word] for word in text] for text in texts] for texts in examples), markers, max_length)
+        pieces = ([[known[word] for word in text] for text in texts] for texts in examples)
+        tail = self.tokenizer.whole(_SLOT.split(self.settings.template)[-1]) if self.settings.template else []
+        return joined(pieces, markers, max_length, len(tail))  # a prompt that is cut must still call for its answer
 
     def _cut(self, records: Records) -> Tokenized:
         examples = self._examples(records)

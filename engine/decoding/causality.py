@@ -1,11 +1,11 @@
 """Tests whether a model is causal, where its operators do not show it: a mask of the user's own, say, or a `flip`.
 
 The model is run in NumPy on made-up data and weights. Then the tokens from some position on are changed and cut off,
-and the scores before it must stay as they were.
+and the scores before it must stay as they were. So must those of one sequence when the tokens of the others change.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,9 @@ from engine.ops.index import CheckIndex
 from engine.ops.leaves import Input, Snapshot, placeholder
 from engine.ops.pointwise import cast
 
-POSITIONS = 11  # where the time axis can have any size. It is a prime, which few other axes are
+# Where the time axis can have any size. They are primes, which few other axes are. A model with no steps may hold a
+# dilated convolution or a shift, which looks only far ahead.
+POSITIONS, POSITIONS_WITHOUT_STEPS = 11, 67
 CUTS = (1, 2, 5)  # the positions from which the tokens are changed
 OTHER_SIZES, VOCABULARY = 3, 8  # for the batch and other lengths; and for sizes that only the data will tell
 # Shares of the largest score. Two runs of one graph round alike, where a step adds up in another order.
@@ -61,7 +63,8 @@ def _clamped(old: Tensor, new: Tensor) -> Tensor:
 class _Trial:
     """The model with made-up inputs in place of its weights, none of which need exist yet."""
 
-    def __init__(self, model: TeacherForced) -> None:
+    def __init__(self, model: TeacherForced, positions: int) -> None:
+        self.positions = positions
         weights = {node: node.op.variable for node in model.order if isinstance(node.op, Read | Snapshot)}
         stand_ins = {node: placeholder(f"weight{at}", node.shape, node.dtype) for at, node in enumerate(weights)}
         # A statistic, such as a variance, may have to be positive.
@@ -81,7 +84,7 @@ class _Trial:
 
     def _size(self, symbol: Symbol) -> int:
         if symbol in self.model.atoms:
-            return self.prefix.size_for(POSITIONS)
+            return self.prefix.size_for(self.positions)
         return VOCABULARY if symbol.deferred else OTHER_SIZES
 
     def _made_up(self, node: Tensor) -> Array:
@@ -102,21 +105,21 @@ class _Trial:
 
 
 class _Recorder:
-    """Keeps of each node what lies before a position, along each axis that may be time."""
+    """Keeps of each node what lies at the `kept` places, along each axis that has a given `extent`."""
 
-    def __init__(self, extent: int) -> None:
-        self.extent, self.cut = extent, 0
+    def __init__(self) -> None:
+        self.extent, self.kept = 0, range(0)
         self.seen: dict[Tensor, list[Array]] = {}
 
     def __call__(self, node: Tensor, operands: Sequence[Any], value: Any) -> Any:
-        if self.cut and not node.loops and not isinstance(value, list):
+        if self.kept and not node.loops and not isinstance(value, list):
             axes = [axis for axis, size in enumerate(np.shape(value)) if size == self.extent]
-            self.seen[node] = [np.take(value, range(self.cut), axis) for axis in axes] or [np.asarray(value)]
+            self.seen[node] = [np.take(value, self.kept, axis) for axis in axes] or [np.asarray(value)]
         return value
 
 
 def _culprit(before: dict[Tensor, list[Array]], after: dict[Tensor, list[Array]]) -> Tensor:
-    """From the scores back, the first node that changed before the cut although its operands did not."""
+    """From the scores back, the first node that changed at the kept places although its operands did not."""
 
     def leaks(node: Tensor) -> bool:
         if node not in before:  # a scan
@@ -132,11 +135,11 @@ def _culprit(before: dict[Tensor, list[Array]], after: dict[Tensor, list[Array]]
     return node
 
 
-def _refusal(node: Tensor) -> EngineError:
+def _refusal(node: Tensor, fault: str = "a position see a later one", hints: Mapping[str, str] = _HINTS) -> EngineError:
     function = node.origin.function if node.origin else ""
     subject = f"`{function}` lets" if function.isidentifier() else "it lets"
-    hint = f"; {_HINTS[function]}" if function in _HINTS else ""
-    return UpstreamError(f"decode cannot run this model: {subject} a position see a later one{hint}", node.origin)
+    hint = f"; {hints[function]}" if function in hints else ""
+    return UpstreamError(f"decode cannot run this model: {subject} {fault}{hint}", node.origin)
 
 
 def _steps_agree(trial: _Trial, tokens: Array, scores: Array, lengths: Array) -> bool:
@@ -151,22 +154,34 @@ def _steps_agree(trial: _Trial, tokens: Array, scores: Array, lengths: Array) ->
 
 
 def _examine(trial: _Trial, has_steps: bool) -> Verdict:
-    recorder = _Recorder(0)
+    recorder = _Recorder()
     decoder = Recomputing(trial.prefix, Reference(recorder))
     decoder.load(trial.values(list(trial.prefix.fixed)), trial.bindings)
-    shape, bindings = decoder.shape(POSITIONS)
-    recorder.extent, kinds = shape[-1], min(sizes.concrete(trial.model.scores.width, bindings), 4)
+    shape, bindings = decoder.shape(trial.positions)
+    kinds = min(sizes.concrete(trial.model.scores.width, bindings), 4)
     tokens = trial.random.integers(0, kinds, shape)
     scores, lengths = decoder.whole(tokens, shape[-1], bindings)
-    for cut in (cut for cut in CUTS if cut < shape[-1]):
-        changed = np.where(np.arange(shape[-1]) < cut, tokens, (tokens + 1) % kinds)
-        if _differs(scores[..., :cut, :], decoder.whole(changed, cut, bindings)[0][..., :cut, :]):
-            runs = []
-            for own, length in (tokens, shape[-1]), (changed, cut):
-                recorder.cut, recorder.seen = cut, {}
-                decoder.whole(own, length, bindings)
-                runs.append(recorder.seen)
-            return Verdict(_refusal(_culprit(*runs)))
+
+    def culprit(axis: int, kept: range, length: int) -> Tensor | None:
+        """The node by which scores at the `kept` places of an axis see the tokens at the others, if they do."""
+        changed = np.where(np.isin(np.indices(shape)[axis], kept), tokens, (tokens + 1) % kinds)
+        if not _differs(scores.take(kept, axis), decoder.whole(changed, length, bindings)[0].take(kept, axis)):
+            return None
+        runs = []
+        for own, positions in (tokens, shape[-1]), (changed, length):
+            recorder.extent, recorder.kept, recorder.seen = shape[axis], kept, {}
+            decoder.whole(own, positions, bindings)
+            runs.append(recorder.seen)
+        return _culprit(*runs)
+
+    *rows, time = range(len(shape))
+    for cut in (cut for cut in CUTS if cut < shape[time]):
+        if (node := culprit(time, range(cut), cut)) is not None:
+            return Verdict(_refusal(node))
+    for axis in () if has_steps else rows:  # a step has no way to read another sequence
+        for kept in range(1), range(shape[axis] - 1, shape[axis]):
+            if (node := culprit(axis, kept, shape[time])) is not None:
+                return Verdict(_refusal(node, "one sequence see the tokens of another", hints={}))
     if trial.is_guess or not has_steps:  # caches need their real sizes
         return Verdict(steps_agree=has_steps)
     return Verdict(steps_agree=_steps_agree(trial, tokens, scores, lengths.reshape(-1)))
@@ -174,7 +189,7 @@ def _examine(trial: _Trial, has_steps: bool) -> Verdict:
 
 def examine(model: TeacherForced, has_steps: bool) -> Verdict:
     """A custom operator may refuse made-up values. Its model is then taken on trust, and recomputed on the prefix."""
-    trial = _Trial(model)
+    trial = _Trial(model, POSITIONS if has_steps else POSITIONS_WITHOUT_STEPS)
     try:
         return _examine(trial, has_steps)
     except EngineError:

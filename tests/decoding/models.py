@@ -76,6 +76,7 @@ NOT_CAUSAL = {
     "attention": lambda x, name, _: E.attention(x, heads=2, name=name),
     "bidirectional": lambda x, name, _: E.gru(x, WIDTH // 2, bidirectional=True, name=name),
     "conv": lambda x, name, _: E.seq_conv(x, WIDTH, 3, name=name),
+    "dilated": lambda x, name, _: E.seq_conv(x, WIDTH, 3, dilation=32, name=name),
     "mean": lambda x, name, _: x - E.mean(x, 1, keepdims=True),
     "flip": lambda x, name, _: E.flip(x, 1),
     "last": lambda x, name, _: x * x[:, -1][:, None],

@@ -359,6 +359,33 @@ def padded(size: Size) -> Size:
     return substitute(size, {atom: atom.extent for atom in atoms}) if atoms else size
 
 
+def _range(size: Size) -> tuple[Size, Size]:
+    """Bounds below and above a size, as each of its ragged atoms goes from 0 to its extent."""
+
+    def of_atom(atom: Atom) -> tuple[Size, Size]:
+        if isinstance(atom, Ragged):
+            return 0, atom.extent
+        if isinstance(atom, Symbol):
+            return of(atom), of(atom)
+        left, right = _range(atom.left), _range(atom.right)
+        if atom.function == "//":  # the larger divisor gives the smaller quotient
+            right = larger(right[1], 1), larger(right[0], 1)
+        return _FUNCTIONS[atom.function](left[0], right[0]), _FUNCTIONS[atom.function](left[1], right[1])
+
+    least: Size = 0
+    most: Size = 0
+    for monomial, factor in terms(size).items():
+        ranges = list(map(of_atom, monomial))
+        low, high = product(one[0] for one in ranges), product(one[1] for one in ranges)
+        least, most = least + factor * (low if factor > 0 else high), most + factor * (high if factor > 0 else low)
+    return least, most
+
+
+def largest(size: Size) -> Size:
+    """A size that no example's exceeds. It is the padded size, unless longer examples have less, as in `10 - time`."""
+    return _range(size)[1] if is_ragged(size) else size
+
+
 def padded_shape(shape: Sequence[Size]) -> Shape:
     return tuple(map(padded, shape))
 

@@ -150,7 +150,7 @@ def _limits(steps: Operand, rows: Shape, name: str) -> tuple[Tensor, Size]:
     if isinstance(steps, int) and not 1 <= steps <= MAX_STEPS:
         raise EngineError(f"decode takes 1 to {MAX_STEPS:,} steps, but got {steps}")
     if isinstance(steps, int | Poly):
-        return views.stretched(ragged.size_value(steps, rows), rows), sizes.padded(steps)
+        return views.stretched(ragged.size_value(steps, rows), rows), sizes.largest(steps)
     x = as_tensor(steps)
     if x.dtype.kind != "i" or not _has_rows(x.shape, rows):
         raise ShapeError(

@@ -101,6 +101,8 @@ def _counted(steps: Size, rows: Sequence[Size] | None, state: Sequence[Operand])
         rows = example_axes(state) if is_batched else max(shapes, key=len, default=())[:-1]
     if any(parent_axes(atom, rows) is None for atom in sizes.ragged_atoms(steps)):
         raise ShapeError(f"scan cannot take {steps} steps for each of {describe(rows)}: it varies over other axes")
+    if (most := sizes.largest(steps)) != sizes.padded(steps):  # the longest example does not take the most steps
+        steps = ragged.renamed((*rows, steps), len(rows), most)
     return (*rows, steps)
 
 

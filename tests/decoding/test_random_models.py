@@ -72,6 +72,12 @@ def test_a_model_that_sees_the_future_is_refused(kind):
         Model([*layers[:1], NOT_CAUSAL[kind], *layers[1:]]).decode(SOURCES, PROMPTS, steps=3)
 
 
+@pytest.mark.parametrize("mixed", [lambda x: E.mean(x, 0), lambda x: E.cumsum(x, 0)], ids=["mean", "earlier"])
+def test_a_model_that_mixes_its_sequences_is_refused(mixed):
+    with pytest.raises(E.EngineError, match="one sequence see the tokens of another"):
+        Model([lambda x, name, _: x * mixed(x)]).decode(SOURCES, PROMPTS, steps=3)
+
+
 def test_keys_that_are_shifted_and_then_seen_ahead_are_not_cut_off_at_the_query(plans):
     """The model is causal, but a cache would lack the key after the query's position."""
 
@@ -105,6 +111,17 @@ def test_steps_differ_by_example_and_a_decoder_that_never_ends_stops_there():
     assert E.decode(scores, tokens, 1, [3, 0, 9]).tolist() == [whole[0][:3], [], whole[2]]
     assert E.decode(scores, tokens, 1, source.shape[1] + 2).tolist() == [whole[0][:5], whole[1][:3], whole[2][:6]]
     assert list(map(len, E.decode(scores, tokens, 1, [3, 1, 7], beam=2).tolist())) == [3, 1, 7]
+
+
+@pytest.mark.parametrize(("steps", "counts"), [(lambda n: 7 - n, [6, 2, 5]), (lambda n: 6 // n, [6, 1, 3])])
+def test_a_longer_prompt_may_leave_fewer_steps(steps, counts):
+    model = Model([STEPPED["gru"]])
+
+    @E.compile(device="reference")
+    def decode(source, prompts):
+        return E.decode(model.scores(source, prompts), prompts, prompts, steps(prompts.shape[1]))
+
+    assert decode(E.ragged(SOURCES), E.ragged(PROMPTS)).tolist() == list(map(model.greedy, SOURCES, PROMPTS, counts))
 
 
 def test_caches_grow_past_their_first_size_on_the_processor():

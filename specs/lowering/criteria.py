@@ -87,6 +87,8 @@ class Criteria:
     def _invoke_on_text(
         self, function: Callable[..., Tensor], given: Mapping[str, Any], prediction: Tensor, target: Tensor
     ) -> Tensor:
+        if self.vocabularies.is_decoded(target):
+            raise EngineError(f"{function.__name__} takes the decoded ids first, and then the input with the true text")
         self.vocabularies.check_comparable(prediction, target)
         if prediction.is_float and prediction.ndim == 3 and (known := self._input_of(target)):
             known.check_classes(prediction)

@@ -25,6 +25,8 @@ def _is_list(ids: Tensor, known: KnownInput, shapes: Shapes, criteria: Criteria)
 def prediction(value: Tensor, known: KnownInput, criteria: Criteria, in_runs: bool) -> Output:
     """An output that has the input's name, or names it with `as`."""
     target = criteria.inputs[known.name]
+    if criteria.vocabularies.is_decoded(value):
+        criteria.vocabularies.check_comparable(value, target)
     shapes = [target.shape]
     if in_runs:  # a run may have one prediction for each row, or one for all of them
         shapes.append((target.shape[0], *target.shape[2:]))

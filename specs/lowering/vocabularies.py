@@ -59,11 +59,14 @@ class Vocabularies:
         self._inputs, self._sources = inputs, sources
         self.choices: dict[Tensor, tuple[Tensor, int]] = {}  # ids -> the scores and the axis that they were chosen on
         self._links: dict[Tensor, Sequence[Tensor]] = {}
-        self.continuations: dict[Tensor, Tensor] = {}  # ids that were decoded -> the tokens that they continue
+        self.continuations: dict[Tensor, Tensor] = {}  # decoded ids -> the tokens whose vocabulary they have
         self.comparisons: dict[Tensor, Comparison] = {}  # by their results
         self.predictions: dict[Tensor, Tensor] = {}  # scores or ids -> the target of a loss, metric or output
 
     def record_choice(self, function: str, arguments: Mapping[str, Any], result: Any) -> None:
+        if function == "ctc_decode" and isinstance(scores := arguments["scores"], Tensor):
+            for known in self._counted_by(scores.width):
+                self.continuations |= dict.fromkeys(ends(result), self._inputs[known.name])
         scores, ids = arguments.get(_CHOOSERS.get(function, "")), result[-1] if function == "topk" else result
         axis = arguments.get("axis", None if function in ("argmax", "argmin") else -1)
         if not isinstance(scores, Tensor) or not isinstance(ids, Tensor) or axis is None or ids.dtype.kind != "i":
@@ -77,11 +80,15 @@ class Vocabularies:
         """Call a function such as `decode`, with ids in place of the tokens that its arguments name."""
         tokens, given = arguments[traits.argument], dict(arguments)
         owners = self.owners(tokens) if isinstance(tokens, Tensor) else []
-        for key in traits.named:
-            if isinstance(token := arguments.get(key), str):
-                if len(owners) != 1:
-                    raise EngineError(f"`{traits.argument}` has no one vocabulary, so `{key}` must be an id, not text")
-                given[key] = self.id_of(owners[0], token)
+
+        def as_ids(key: str, value: Any) -> Any:
+            if isinstance(value, list):
+                return [as_ids(key, one) for one in value]
+            if isinstance(value, str) and len(owners) != 1:
+                raise EngineError(f"`{traits.argument}` has no one vocabulary, so `{key}` must be an id, not text")
+            return self.id_of(owners[0], value) if isinstance(value, str) else value
+
+        given |= {key: as_ids(key, arguments[key]) for key in traits.named if key in arguments}
         found = signatures.invoke(function, given)
         self.continuations |= dict.fromkeys(ends(found), tokens)
         return found
@@ -100,12 +107,16 @@ class Vocabularies:
         self.comparisons[found] = Comparison(ids, text, is_equal, unknown, current_origin())
         return found
 
+    def inputs_behind(self, ids: Tensor) -> list[KnownInput]:
+        """The inputs that `ids` rearranges, or in whose vocabulary they were decoded."""
+        found = ends(ids, lambda x: [self.continuations[x]] if x in self.continuations else rearranged(x))
+        return [self._sources[x] for x in found if x in self._sources]
+
     def check_comparable(self, a: Tensor, b: Tensor) -> None:
         """Refuse to compare the ids of two inputs that give one id to different values."""
         if a.dtype.kind != "i" or b.dtype.kind != "i":
             return
-        left, right = ([self._sources[x] for x in ends(ids) if x in self._sources] for ids in (a, b))
-        for one, other in product(left, right):
+        for one, other in product(self.inputs_behind(a), self.inputs_behind(b)):
             for id, texts in enumerate(zip(labels_of(one) or (), labels_of(other) or (), strict=False)):
                 if texts[0] != texts[1]:
                     raise EngineError(
@@ -137,6 +148,9 @@ class Vocabularies:
                 message = f"{describe(one.text)} is compared with ids that have no vocabulary"
                 hint = "it needs the ids of an input such as a `label`, `tags` or `tokens`, or a prediction of one"
                 faults.add(at_origin(one.origin, message, hint))
+
+    def is_decoded(self, ids: Tensor) -> bool:
+        return any(x in self.continuations for x in ends(ids))
 
     def _same_ids(self, node: Tensor) -> Sequence[Tensor]:
         if node in self.continuations:
@@ -178,7 +192,10 @@ class Vocabularies:
         if ids not in self.choices:
             return []
         scores, axis = self.choices[ids]
-        size = scores.shape[axis]
+        return self._counted_by(scores.shape[axis])
+
+    def _counted_by(self, size: sizes.Size) -> list[KnownInput]:
+        """The input whose `vocab_size` this is, if any."""
         name, _, attribute = (size.name if isinstance(size, sizes.Named) else str(size)).partition(".")
         return [self._sources[self._inputs[name]]] if attribute == "vocab_size" and name in self._inputs else []
 

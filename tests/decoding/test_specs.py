@@ -58,6 +58,10 @@ def test_a_model_learns_to_reverse_words_and_predicts_without_their_targets(runn
     rows = csv.DictReader(io.StringIO(runner("predict", "run", "new.csv").out))
     assert [row["target"] for row in rows] == [word[::-1].upper() for word in WORDS]
 
+    prompted = 'decode(scores, previous, start=["<bos>", "C"], until="<eos>", steps=6)'
+    model = api.load("run", overrides={"graph.best": prompted}, device="reference")
+    assert model.predict([{"source": "abc"}, {"source": "cc"}]) == [{"target": "BA"}, {"target": "C"}]
+
 
 def test_onnx_refuses_it_by_name_and_line(runner):
     said = runner("export", "spec.yaml", "--untrained", "-o", "model.onnx", status=2).err
@@ -122,6 +126,26 @@ def test_mistakes_are_shown_at_their_line(runner, old, new, message):
     assert f"{spec}:{line}:" in said
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "metrics.x=bleu(best, source)",
+        "metrics.x=exact_match(best, source)",
+        "metrics.x=mean(best[:, 0] == source[:, 0])",
+        "metrics.x=error_rate(ctc_decode(scores), source)",
+        "outputs.source=best",
+    ],
+)
+def test_decoded_ids_are_not_read_in_another_vocabulary(runner, setting):
+    assert "their vocabularies differ" in runner("train", "spec.yaml", "--set", setting, status=2).err
+    runner("export", "spec.yaml", "--untrained", "-o", "x.h5", "--set", setting, "--set", "inputs.source.vocab=target")
+
+
+def test_a_metric_of_text_refuses_swapped_arguments(runner):
+    said = runner("check", "spec.yaml", "--set", "metrics.x=bleu(target, best)", status=2).err
+    assert "bleu takes the decoded ids first" in said
+
+
 def test_check_needs_no_data_to_refuse_a_model_or_to_name_what_is_recomputed(runner):
     Path("words.csv").unlink()
     assert runner("check", "spec.yaml", "--json").json["recomputed"] == []
@@ -147,6 +171,17 @@ def test_batch_norm_is_causal_outside_training(runner):
 def test_a_block_may_still_be_called_decode(runner):
     block = "blocks={decode: {args: [x], returns: 'argmax(x, axis=-1)'}}"
     runner("check", "spec.yaml", "--set", block, "--set", "graph.best=decode(scores)")
+
+
+@pytest.mark.parametrize(("steps", "counts"), [("5 - N", [4, 2, 3]), ("N % 3", [1, 0, 2]), ("6 // N", [6, 2, 3])])
+def test_a_scan_may_take_fewer_steps_for_a_longer_example(runner, steps, counts):
+    steps = steps.replace("N", "source.shape[1]")
+    scan = f"graph.count={{type: scan, steps: '{steps}', state: {{n: 0}}, next: {{n: n + 1}}, returns: n}}"
+    runner("export", "spec.yaml", "--untrained", "-o", "model.h5", "--set", scan, "--set", "outputs.count=count")
+    found = api.load("model.h5", overrides={"outputs.target": None}).predict(
+        [{"source": x} for x in ("a", "abc", "ab")]
+    )
+    assert [one["count"] for one in found] == [list(range(count)) for count in counts]
 
 
 TAGGER = """\

@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 EXTRAS_dev ?= dev,dev-cuda
 EXTRAS_peers ?= peers
 SANITIZED ?= $(filter-out %/test_zig.py,$(wildcard tests/compiler/test_*.py)) \
-	tests/engine/test_operators_compiled.py tests/engine/test_step.py
+	tests/engine/test_operators_compiled.py tests/engine/test_step.py \
+	tests/decoding/test_random_models.py::test_the_kernel_for_listed_rows_equals_plain_attention
 
 .PHONY: demo test test-slow lint test-peers test-sanitizers pages bench
 

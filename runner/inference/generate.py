@@ -38,12 +38,11 @@ class Query:
     strategy: Strategy = field(init=False)
 
     def __post_init__(self) -> None:
-        temperature = (
-            0 if self.beam > 1 and self.temperature == 1 else self.temperature
-        )  # beams take the scores as they are
+        is_search = self.beam > 1 and self.temperature == 1  # beams take the scores as they are
+        temperature = 0 if is_search else self.temperature
         if not 0 <= temperature < np.inf:
             raise RunnerError(f"--temperature must be a finite number, 0 or more, but found {temperature}")
-        if "" in self.stop:
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise RunnerError("--stop needs some text")
         try:
             self.strategy = Strategy(self.beam, 1.0, temperature, self.top_k, self.top_p)

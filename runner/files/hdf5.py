@@ -23,7 +23,8 @@ from runner.files import hdf5_heaps
 from runner.files.atomic import replacing
 from runner.files.guarded import GuardedFile, guarded
 
-FORMAT, VERSION = "gradspec", 1
+# Version 2 only adds to version 1. The number keeps out 0.1, which would misread a spec that has `tag == "O"`.
+FORMAT, VERSION = "gradspec", 2
 Value: TypeAlias = Array | str | list[str]
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"

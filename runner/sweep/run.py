@@ -36,7 +36,7 @@ from specs.settings.sweep import SweepSettings
 from specs.settings.training import Goal
 
 _MAY_CHANGE = r"name|train\.checkpoint_every"  # what workers may differ in
-_VERSION = 1  # of what the storage holds
+_VERSION = 2  # of what the storage holds; each version only adds to the one before
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _check_same(before: Mapping[str, Any], now: Mapping[str, Any], options: Opti
         spec = specs.loads(definition["spec"], (), options.operators, source=f"the spec in {where}")
         return changes.comparable_settings(spec, _MAY_CHANGE) | dict(definition["search"])
 
-    if before.get("version") != _VERSION:
+    if before.get("version") not in range(1, _VERSION + 1):
         raise RunnerError(
             f"{where} was begun by another program, or by a newer Gradspec; upgrade, or start a new sweep with {remedy}"
         )

@@ -26,7 +26,7 @@ def path():
 
 def test_plain_h5py_reads_it(path):
     with h5py.File(path) as file:
-        assert dict(file.attrs) == {"format": "gradspec", "version": 1}
+        assert dict(file.attrs) == {"format": "gradspec", "version": 2}
         assert list(file) == ["epoch", "inputs", "parameters", "spec", "state", "step"]
         assert file["spec"].asstr()[()] == "name: café\n"
         assert file["inputs/text/tokens"].asstr()[:].tolist() == ["", "né", "b c"]
@@ -107,7 +107,7 @@ EDITS = {
     "unwritten text": (_create((10**9,), h5py.string_dtype()), "not stored in one piece"),
     "references": (_create((1,), h5py.ref_dtype), "neither numbers nor"),
     "named type": (_set("parameters/x", np.dtype("f4")), "neither a group nor a dataset"),
-    "newer": (lambda file: file.attrs.modify("version", 2), "version 2, but .* up to 1"),
+    "newer": (lambda file: file.attrs.modify("version", 3), "version 3, but .* up to 2"),
     "no version": (lambda file: file.attrs.create("version", "one"), "no valid version"),
     "no spec": (lambda file: file.__delitem__("spec"), "no /spec"),
 }

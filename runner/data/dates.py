@@ -8,16 +8,18 @@ from functools import lru_cache
 
 UNIX = "%s"  # the format of seconds since 1970, which `strptime` lacks
 EPOCH = datetime(1970, 1, 1)
+USUAL_DAYS = ("%m/%d/%Y", "%d/%m/%Y", "%Y/%m/%d", "%d.%m.%Y")  # the commonest spellings other than ISO 8601
 
 _ISO_START = re.compile(r"\d{4}-|\d{8}(T|$)")
 _DAYS = (
-    *(mark.join(parts) for mark in "/.-" for parts in (("%m", "%d", "%Y"), ("%d", "%m", "%Y"), ("%Y", "%m", "%d"))),
+    *USUAL_DAYS,
+    *("%Y.%m.%d", "%m-%d-%Y", "%d-%m-%Y", "%Y-%m-%d"),
     *("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
 )
 _MONTHS = ("%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y", "%b-%y")
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 # The common spellings. Where dots part the numbers, the day comes first.
-_FORMATS = (*(day + time for day in _DAYS if day != "%m.%d.%Y" for time in _TIMES), *_MONTHS)
+_FORMATS = (*(day + time for day in _DAYS for time in _TIMES), *_MONTHS)
 
 
 def parse(text: str, format: str | None = None) -> datetime:

@@ -22,7 +22,6 @@ from specs.settings.data import TableData
 Key: TypeAlias = tuple[float, float]  # a float64 and what it leaves over, so that 64-bit integers stay exact
 
 _SAMPLE_ROWS = 300
-_SPELLINGS = ("%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%Y/%m/%d")  # of dates that `order_by` does not read
 _TIME_NAMES = ("year", "month", "week", "day", "date", "time", "timestamp", "period")
 
 
@@ -34,7 +33,7 @@ def _moment(text: str, format: str | None = None) -> tuple[str, Key]:
         kind, moment = "a date", dates.parse(text, format)
     else:
         raise ValueError(text)
-    elapsed = moment - datetime(1970, 1, 1, tzinfo=moment.tzinfo and UTC)
+    elapsed = moment - dates.EPOCH.replace(tzinfo=moment.tzinfo and UTC)
     finer = re.search(r":\d\d[.,]\d{6}(\d+)", text)  # than Python's microseconds
     key = elapsed // timedelta(seconds=1), elapsed.microseconds + (float(f"0.{finer[1]}") if finer else 0)
     return f"{kind} with a time zone" if moment.tzinfo else kind, key
@@ -90,7 +89,7 @@ def _texts(rows: Iterable[dict[str, Any]], name: str) -> list[str]:
 def _trends(name: str, series: Iterable[Sequence[str]]) -> Iterator[tuple[int, int]]:
     """For each way to read a column as times, how often it rises and how often it falls from one row to the next."""
     readers: list[Callable[[str], Any]] = [lambda text: _moment(text)[1]]
-    readers += [partial(_spelled_date, spelling) for spelling in _SPELLINGS]
+    readers += [partial(_spelled_date, spelling) for spelling in dates.USUAL_DAYS]
     for read in [*readers, _number] if folded(name) in _TIME_NAMES else readers:
         with suppress(ValueError):
             steps = [pair for texts in series for pair in pairwise(map(read, texts))]

@@ -14,6 +14,7 @@ from engine.core.scope import default_float
 from engine.core.sizes import Size
 from engine.core.tensor import Tensor
 from engine.models.family import Checkpoint
+from engine.nn.spectrogram import spectrogram
 from engine.ops import index, random
 from engine.ops.leaves import as_tensor, constant, placeholder, ragged_axis
 from engine.ops.views import broadcast_to
@@ -25,7 +26,7 @@ from specs.expressions.evaluator import Evaluator
 from specs.expressions.names import Definition, Frame
 from specs.expressions.syntax import Call, Expression, Name
 from specs.expressions.values import FAILED, Values, describe
-from specs.lowering import targets
+from specs.lowering import sounds, targets
 from specs.lowering.criteria import Criteria
 from specs.lowering.initializers import INITIALIZERS, FromVectors
 from specs.settings.inputs import INPUT_TYPES, KnownInput, RaggedAxis, VocabularyInput
@@ -196,6 +197,8 @@ class TensorEvaluator(Evaluator):
                     function,
                     {**arguments, takes.argument: index.required(ids, ids < takes.count(**arguments), message)},
                 )
+        if function is spectrogram and arguments.get("rate"):
+            sounds.check_rate(as_tensor(arguments["x"]), arguments["rate"], self.sources)
         self.criteria.vocabularies.record_choice(name, arguments, found)
         return found
 

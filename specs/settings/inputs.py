@@ -47,6 +47,7 @@ class InputFacts:
     scale: float = 1.0
     labels: tuple[str, ...] | None = None  # the text of each id
     tally: Tally | None = None  # `float` and `int`; older model files have none
+    rate: int | None = None  # `audio`: samples a second
     unknown: int | None = None  # the id of a pretrained tokenizer's unknown piece
     is_synthetic: bool = False  # they are made up, for a run with no data
     text_of: Callable[[Array], str] | None = None  # one example's ids as text, as `predict` writes them
@@ -165,6 +166,10 @@ class InputSettings(Section):
 
     def id_count(self, name: str, facts: InputFacts | None) -> Size | None:
         """The size of its vocabulary, if it has one."""
+        return None
+
+    def sample_rate(self, facts: InputFacts | None) -> int | None:
+        """Its samples a second, if it is a sound and they are known."""
         return None
 
     def format_faults(self, name: str, data: DataSettings | None) -> Iterator[InputFault]:

@@ -1,5 +1,6 @@
 """The format and the input type `audio`."""
 
+import re
 import struct
 
 import numpy as np
@@ -98,3 +99,29 @@ def test_a_changed_sound_is_read_again(tmp_path, monkeypatch):
     for hertz in (440, 880):
         dataset = from_folder(tmp_path, {"a/1.wav": sound(tone(8000, hertz=hertz))})
         assert_allclose(everything(dataset)["audio"], [tone(8000, hertz=hertz)], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "call", "own"),
+    [
+        ("rate: 4000", "sound, rate=8000", 4000),
+        ("seconds: 0.1", "2 * sound - mean(sound, axis=1, keepdims=true), rate=16000", 8000),
+        ("", "sound, rate=16000", 8000),
+        ("", "sound, rate=8000", None),
+        ("", "sound[:, ::2], rate=4000", None),
+    ],
+)
+def test_a_spectrogram_needs_the_rate_of_its_sound(runner, tmp_path, options, call, own):
+    put(tmp_path, {"sounds/a/1.wav": WAV})
+    (tmp_path / "s.yaml").write_text(f"""\
+data: {{format: audio, train: sounds}}
+inputs: {{sound: {{type: audio, field: audio, {options}}}}}
+graph:
+  bands: spectrogram({call}, size=64, hop=64, mels=4)
+  y: linear(mean(bands, axis=-1), size=1)
+loss: mean(y)
+train: {{steps: 1}}
+""")
+    runner("check", "s.yaml", status=2 if "rate" in options else 0)  # it reads no sound
+    error = runner("train", "s.yaml", status=2 if own else 0).err
+    assert not own or re.search(f"s.yaml:4:10: error: .* `sound` has {own} samples a second", error)

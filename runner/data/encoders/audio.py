@@ -48,6 +48,9 @@ class AudioInput(InputSettings):
             return [()]
         return [facts.shape or ()] if facts else unknown_shapes(name, [1])
 
+    def sample_rate(self, facts: InputFacts | None) -> int | None:
+        return self.rate or (facts.rate if facts and not facts.is_synthetic else None)
+
     @model_validator(mode="after")
     def _check_length(self) -> Self:
         if self.seconds and self.rate and _count(self.seconds, self.rate) > MAX_SAMPLES:
@@ -122,7 +125,7 @@ class AudioEncoder(Encoder[AudioInput]):
         return stats.report("cut", message, "without `seconds`, each keeps its own length")
 
     def facts(self) -> InputFacts:
-        return InputFacts(shape=(self._length,) if self._length else None)
+        return InputFacts(shape=(self._length,) if self._length else None, rate=self.rate)
 
     def state(self) -> State:
         return {"rate": np.array(self.rate)}

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress, islice
 
 import numpy as np
 
@@ -37,6 +38,9 @@ class RunningMetrics:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.pool = MetricAccumulator(list(graph.metrics.values()))
+        self._counts = {name: graph.counts[name] for name in graph.metrics if name in graph.counts}
+        self._counted = list(dict.fromkeys(x for own in self._counts.values() for x in own))
+        self.watch = [*self.pool.statistics, *self._counted]  # what a step must evaluate
         self.reset()
 
     def reset(self) -> None:
@@ -44,6 +48,7 @@ class RunningMetrics:
         self._sums = [0.0] * (4 + len(self._graph.losses))
         self.pool.reset()
         self._has_totals = False
+        self._empty = set(self._counts)  # the metrics in which no target has taken part
 
     @property
     def updates(self) -> int:
@@ -54,22 +59,27 @@ class RunningMetrics:
         parts = (1, result.norm, result.clipped, examples, *(term * examples for term in result.terms.values()))
         self._sums = [total + part for total, part in zip(self._sums, parts, strict=True)]
         if self._graph.metrics:
-            for statistics, batch in zip(result.watched, batches, strict=True):
-                self.pool.add(statistics, batch.examples)
+            for values, batch in zip(result.watched, batches, strict=True):
+                rest = iter(values)
+                self.pool.add(list(islice(rest, len(self.pool.statistics))), batch.examples)
+                counts = dict(zip(self._counted, rest, strict=True))
+                self._empty = {name for name in self._empty if not any(counts[x] for x in self._counts[name])}
             self._has_totals = True
 
     def metrics(self) -> MetricValues:
         examples, *terms = self._sums[3:]
-        metrics = map(float, self.pool.result() if self._has_totals else [math.nan] * len(self._graph.metrics))
+        values = map(float, self.pool.result() if self._has_totals else [math.nan] * len(self._graph.metrics))
+        metrics = dict(zip(self._graph.metrics, values, strict=True)) | dict.fromkeys(self._empty, math.nan)
         losses = {name: total / examples for name, total in zip(self._graph.losses, terms, strict=True)}
-        return with_total_loss(losses, dict(zip(self._graph.metrics, metrics, strict=True)))
+        return with_total_loss(losses, metrics)
 
     def gradient_stats(self) -> MetricValues:
         updates, norms, clipped = self._sums[:3]
         return {"gradient_norm": norms / updates, "clipped": clipped / updates}
 
     def state(self) -> dict[str, Array]:
-        return {"sums": np.array(self._sums), **self.pool.state()}
+        empty = np.array([name in self._empty for name in self._graph.metrics], np.int8)
+        return {"sums": np.array(self._sums), **({"empty": empty} if self._empty else {}), **self.pool.state()}
 
     def restore(self, state: Mapping[str, Array], with_totals: bool) -> None:
         self._sums = require_array(state, "sums", len(self._sums)).tolist()
@@ -79,6 +89,9 @@ class RunningMetrics:
         if with_totals:
             self.pool.restore(state)
             self._has_totals = bool(state["examples"])
+            flags = require_array(state, "empty", len(self._graph.metrics)) if "empty" in state else ()
+            if self._has_totals:
+                self._empty &= set(compress(self._graph.metrics, flags))
 
 
 @dataclass(frozen=True)

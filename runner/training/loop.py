@@ -178,15 +178,14 @@ class Loop:
         self._empty[split] = self.evaluator.empty
 
     def _training_figures(self) -> MetricValues:
-        """The running figures. They keep no count of targets, so the first that is exactly 0 has those counted."""
+        """The running figures. The first that is 0 or NaN has the targets of the whole split counted, for a warning."""
         found, graph = self.history.period.metrics(), self.session.model.evaluation
-        if "train" not in self._empty and any(found.get(name) == 0 for name in graph.counts):
+        blank = [name for name, value in found.items() if name in graph.counts and (value == 0 or math.isnan(value))]
+        if blank and "train" not in self._empty:
             self._measure("train", self._train_split.evaluation(self.settings))
-            self.evaluator.empty = [name for name in self.evaluator.empty if found.get(name) == 0]
+            self.evaluator.empty = [name for name in self.evaluator.empty if name in blank]
             self._note_empty("train")
-        return found | {
-            name: math.nan for name in self._empty.get("train", ()) if name in found and name in graph.metrics
-        }
+        return found
 
     def _evaluate(self) -> None:
         """With no validation split, the plateau schedule and patience follow the training metrics."""

@@ -96,7 +96,7 @@ class _Setup:
             warn(() if name == "train" else review_negatives(self.session.model, split, f"`{name}`"))
         check_names(self.session.model.collection)
         self.history = History(self.session)
-        self.learner = Learner(self.session, self.dataset, watch=self.history.period.pool.statistics)
+        self.learner = Learner(self.session, self.dataset, watch=self.history.period.watch)
         step = self.learner.step
         _check_trainable(spec, step)
         freed = sum(x.nbytes for x in (saved.weights | arrays(saved.training)).values()) if saved else 0

@@ -8,6 +8,7 @@ import pytest
 
 import runner
 from runner.onnx.metadata import _meaning
+from tests.runner.projects import contents, log, sets
 from tests.runner.tiny_models import write_model
 
 SPEC = """\
@@ -53,6 +54,21 @@ train: {{epochs: 5, lr: 0.01, patience: 1, select: {select}}}
     assert model._session.position.step == 5
     with pytest.warns(Warning, match="no row of"):
         assert math.isnan(model.evaluate([{"x": 1, "y": 2}])["none"])
+
+
+def test_a_training_metric_has_no_value_over_steps_without_targets(runner):
+    Path("d.csv").write_text("x,y\n1,\n2,\n3,5\n4,\n5,\n6,\n")
+    rest = """\
+loss: mse(x * w, y)
+metrics: {error: "mae(x * w, y)"}
+train: {steps: 6, batch: 1, lr: 1e-9, shuffle: false, evaluate_every: 2}
+"""
+    Path("s.yaml").write_text(SPEC.replace("TYPE", PLAIN).replace("VALID", "") + rest)
+    runner("train", "s.yaml", "--out", "whole")
+    assert {line["step"]: line["error"] for line in log("whole")} == {1: None, 2: None, 4: 2, 6: None}
+    for steps in 3, 5, 6:
+        runner("train", "s.yaml", "--out", "resumed", "--resume", *sets(f"train.steps={steps}"))
+    assert contents("resumed") == contents("whole")
 
 
 def test_a_set_with_an_unseen_label_is_no_exact_match():

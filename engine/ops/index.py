@@ -28,13 +28,16 @@ def _coordinates(index: Array, shared: int) -> tuple[Array, ...]:
 
 @dataclass(frozen=True)
 class CheckIndex(Primitive):
-    """The operand itself, once it is known to lie in 0..size−1. Nothing else guards memory."""
+    """The operand itself, once it is known to lie in 0..size−1. Nothing else guards memory.
+
+    Where `size` has been rounded up, a second operand gives the exact one.
+    """
 
     size: Size
     name = "check_index"
 
     def evaluate(self, node: Tensor, values: Sequence[Any], size_of: SizeOf) -> Any:
-        index, size = np.asarray(values[0]), size_of(self.size)
+        index, size = np.asarray(values[0]), int(values[1]) if len(values) > 1 else size_of(self.size)
         wrong = index[(index < 0) | (index >= max(size, 1))]
         if wrong.size:
             raise BadValue(int(wrong[0]), size, node.origin)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from engine.backends.base import Backend, Program
+from engine.backends.cuda.buckets import Buckets
 from engine.backends.cuda.lowering import TARGET, Lowered
 from engine.backends.cuda.modules import Compiler, module_source
 from engine.core import sizes
@@ -42,7 +43,7 @@ class Collector(Backend):
         return self.programs[-1]
 
     def prepare(self, computation):
-        self.functions |= dict.fromkeys(Lowered(computation.through(*TARGET.passes)).functions)
+        self.functions |= dict.fromkeys(Lowered(Buckets(computation.through(*TARGET.passes)).computation).functions)
 
     def snapshot(self, variables):
         return lambda: None

@@ -5,7 +5,7 @@ import pytest
 
 import engine
 from engine.backends import backend
-from engine.backends.cuda import GRAPHS, program
+from engine.backends.cuda import program
 from engine.core import sizes
 from engine.core.computation import Update
 from engine.core.errors import BadValue, EngineError, Origin, located
@@ -153,7 +153,6 @@ def test_counters_widen_for_huge_arrays(gpu, monkeypatch):
 
 
 def test_graphs_replay_with_new_feeds_round_host_operators_and_after_memory_moves(gpu, monkeypatch):
-    monkeypatch.setenv(GRAPHS, "1")
     monkeypatch.setattr(program, "MAX_GRAPHS", 2)
 
     def mixed(x):

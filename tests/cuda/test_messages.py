@@ -80,11 +80,9 @@ def test_too_little_memory(gpu, runner):
     runner("train", "ramp.yaml", "--device", "cuda")
 
 
-def test_auto_takes_a_usable_gpu_and_says_once_that_it_is_unproven(machine, runner, monkeypatch):
+def test_auto_takes_a_usable_gpu(machine, runner, monkeypatch):
     monkeypatch.setattr(backends, "_may_have_gpu", lambda: True)
-    err = runner("train", ramp(), "--device", "auto").err
-    assert "on cuda:0" in err
-    assert err.count("has not yet run on hardware") == 1
+    assert "on cuda:0" in runner("train", ramp(), "--device", "auto").err
 
 
 def test_auto_falls_back_and_says_why(fresh, monkeypatch, capsys):

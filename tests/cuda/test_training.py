@@ -89,9 +89,10 @@ def test_accumulated_sparse_steps_with_and_without_graphs(gpu, monkeypatch):
             assert trainer.step(batches(2), lr_factor=1 / (1 + number)).applied
         return trainer.everything()
 
+    monkeypatch.setenv(GRAPHS, "0")
     direct = trained("cuda")
     assert_close(direct, trained("reference"))
-    monkeypatch.setenv(GRAPHS, "1")
+    monkeypatch.delenv(GRAPHS)
     replays = 0 if gpu.is_real else gpu.machine.counts["replays"]
     assert_close(trained("cuda"), direct, tolerance=0)
     assert gpu.is_real or gpu.machine.counts["replays"] > replays
@@ -144,6 +145,7 @@ def queued_without_running(machine, monkeypatch, steps):
 
 @pytest.mark.slow
 def test_a_transformer_makes_few_calls_and_waits_once(machine, monkeypatch):
+    monkeypatch.setenv(GRAPHS, "0")
     step = Workload("gpt", device="cuda", batches=1).stepping()
     _, (counts, calls) = queued_without_running(machine, monkeypatch, [step, step])
     assert counts["waits"] == 1

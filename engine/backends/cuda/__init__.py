@@ -16,8 +16,7 @@ from engine.core.computation import Computation
 from engine.core.parameters import Variable
 from engine.core.tensor import DType
 
-NOTICE = "note: the cuda back end has not yet run on hardware; check it with `pytest -m gpu`, or use --device cpu"
-GRAPHS = "GRADSPEC_CUDA_GRAPHS"  # set to 1, it turns on the replay of CUDA graphs
+GRAPHS = "GRADSPEC_CUDA_GRAPHS"  # set to 0, it turns off the replay of CUDA graphs
 _AMPERE = 80  # the first architecture whose tensor cores take bfloat16 and TF32
 
 
@@ -27,12 +26,11 @@ class Cuda(Backend):
     def __init__(self, index: int = 0) -> None:
         self.device = open_device(index)
         self.name = f"cuda:{index}"
-        self.captures = os.environ.get(GRAPHS) == "1"
+        self.captures = os.environ.get(GRAPHS) != "0"
         if self.device.architecture >= _AMPERE:
             self.precisions = ("full", "bfloat16", "tf32")
 
     def prepare(self, computation: Computation) -> Executable:
-        warn_once(NOTICE)
         computation = computation.through(*TARGET.passes)
         return CudaProgram(self.device, computation, self.precision, self.captures)
 

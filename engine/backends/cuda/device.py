@@ -24,6 +24,7 @@ Memory: TypeAlias = Any  # a block from one of CuPy's pools. `ptr` is its addres
 
 WORKSPACE = 32 << 20  # bytes for cuBLAS, which would otherwise allocate inside a graph
 LARGEST_PINNED = 4 << 20  # bytes of a one-off upload that are worth pinning memory for
+MAX_SPARE = 1 << 30  # bytes that the arena may have beyond what is needed
 MAX_IN_FLIGHT = 256  # transfers that the host may run ahead by
 _OUT_OF_MEMORY = 2  # the status, in both the runtime and the driver
 _NO_DEVICE = 100
@@ -78,15 +79,17 @@ class Device:
             raise self._too_little_memory(detail) from None
 
     def arena(self, size: int) -> int:
-        """The address of at least `size` bytes, which all programs share. Nothing in them outlives a run."""
+        """The address of at least `size` bytes, which all programs share. Nothing in them outlives a run.
+
+        When they move, every plan must be made again, so they have room to spare if the GPU has.
+        """
         if size > self._arena_size:
-            spare = 0 if self._arena is None else size // 4
             if self._arena is not None:  # give the old one back first
                 self._arena, self._arena_size = None, -1
                 self.stream.synchronize()
                 self._pool.free_all_blocks()
-            if size + spare >= self.runtime.memGetInfo()[0] // 2:
-                spare = 0
+            free = self.runtime.memGetInfo()[0]
+            spare = next((one for one in (min(2 * size, MAX_SPARE), size // 4) if size + one < free // 2), 0)
             self._arena = self.allocate(size + spare, "one batch's intermediate values")
             self._arena_size = size + spare
         address: int = self._arena.ptr

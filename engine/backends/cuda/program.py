@@ -9,6 +9,7 @@ import numpy as np
 
 from engine.backends.base import AsyncArray, Bindings, Precision, unbound_size
 from engine.backends.cuda.binding import Binder, StepSizes
+from engine.backends.cuda.buckets import Buckets
 from engine.backends.cuda.device import Device, Memory
 from engine.backends.cuda.lowering import Lowered
 from engine.backends.cuda.plan import Plan
@@ -26,6 +27,8 @@ MAX_PLANS = 256  # combinations of sizes whose plans a program remembers
 MAX_GRAPHS = 64  # of them that may be captured
 WARMUP_RUNS = 2  # before a plan is captured. They also let cuBLAS load its kernels, outside any capture
 MAX_NARROW = 1 << 30  # elements up to which counters are 32 bits wide, with room for a thread to step past the end
+MAX_ROUNDED = 2 << 30  # bytes of temporaries past which padding would cost more than plans, so sizes stay exact
+MIN_FEEDS = 1 << 20  # bytes. Plans hold the address of the feeds, so that memory should seldom move
 ALIGNMENT = 256
 
 
@@ -39,10 +42,10 @@ def _end_to_end(buffers: Sequence[Buffer], bindings: Bindings, start: int = 0) -
 class _Layout:
     """The byte offsets of the buffers, for one set of sizes."""
 
+    bindings: Bindings
     inputs: list[int]  # in the program's own memory
     temporaries: list[int]  # in the arena. The status words follow them, and then the outputs
     outputs: list[int]  # from the status words
-    shapes: list[tuple[int, ...]]  # of the outputs
     is_wide: bool
     step_sizes: StepSizes
     plan: Plan | None = None
@@ -52,7 +55,8 @@ class _Layout:
 class CudaProgram:
     def __init__(self, device: Device, computation: Computation, precision: Precision, captures: bool) -> None:
         self.device, self._computation, self._captures = device, computation, captures
-        self.lowered = lowered = Lowered(computation, precision)
+        self._buckets = Buckets(computation)
+        self.lowered = lowered = Lowered(self._buckets.computation, precision)
         self._inputs = [one for one in lowered.buffers if isinstance(one.backing, Input)]
         self._keys = [one.backing.key for one in self._inputs if isinstance(one.backing, Input)]
         # Scalars and ids are what the host asks for, so they come first and are sent without being asked for.
@@ -92,8 +96,12 @@ class CudaProgram:
             if any(self._variables[cache].size != cache.nbytes for cache in self._caches):
                 self._place_variables()
             try:
-                layout = self._layout(bindings, feeds)
-                plan = self._plan(layout, bindings)
+                exact = {symbol: size for symbol, size in bindings.items() if symbol in self._buckets.symbols}
+                feeds = {**feeds, **self._buckets.feeds(exact)}
+                layout = self._layout(self._buckets.bindings(exact), feeds)
+                if layout.temporaries[-1] > MAX_ROUNDED:
+                    layout = self._layout(exact, feeds)
+                plan = self._plan(layout)
             except KeyError as missing:
                 if not isinstance(missing.args[0], sizes.Symbol):
                     raise
@@ -112,8 +120,10 @@ class CudaProgram:
             results = self._results(layout, stay and bool(self._outputs))
         if not self._outputs:  # nothing would be read that could report a bad index
             results.wait()
-        arrays = zip(layout.outputs, layout.shapes, self._outputs, strict=False)
-        found = [DeviceArray(results, offset, shape, one.dtype) for offset, shape, one in arrays]
+        found = [
+            DeviceArray(results, offset, tuple(sizes.concrete(size, exact) for size in one.shape), one.dtype)
+            for offset, one in zip(layout.outputs, self._outputs, strict=False)
+        ]
         return [found[at] for at in self._positions]
 
     def _layout(self, bindings: Bindings, feeds: Mapping[str, AsyncArray]) -> _Layout:
@@ -121,10 +131,10 @@ class CudaProgram:
         key = (*bindings.items(), *step_sizes.values())
         if (layout := self._layouts.pop(key, None)) is None:
             layout = _Layout(
+                bindings,
                 _end_to_end(self._inputs, bindings),
                 self.lowered.arena.offsets(bindings),
                 _end_to_end(self._outputs, bindings, math.ceil(STATUS_BYTES / ALIGNMENT) * ALIGNMENT),
-                [tuple(sizes.concrete(size, bindings) for size in one.shape) for one in self._outputs],
                 any(sizes.concrete(extent, bindings) > MAX_NARROW for extent in self.lowered.extents),
                 step_sizes,
             )
@@ -133,10 +143,10 @@ class CudaProgram:
         self._layouts[key] = layout  # the most recently used comes last
         return layout
 
-    def _plan(self, layout: _Layout, bindings: Bindings) -> Plan:
+    def _plan(self, layout: _Layout) -> Plan:
         device, size = self.device, layout.inputs[-1]
         if size > self._feeds_size:
-            size += 0 if self._feeds is None else size // 4
+            size = max(size if self._feeds is None else size + size // 4, MIN_FEEDS)
             self._feeds, self._feeds_size = device.allocate(size, "a batch"), size
             self._finished = device.mark(device.stream)  # work that is queued may still use this memory
         bases = (self._feeds.ptr, device.arena(layout.temporaries[-1] + layout.outputs[-1]))
@@ -147,8 +157,8 @@ class CudaProgram:
             addresses |= {one: bases[1] + layout.temporaries[at] for one, at in self.lowered.arena.slot_of.items()}
             addresses |= {one: status + at for one, at in zip(self._outputs, layout.outputs, strict=False)}
             functions = device.functions(self.lowered.functions, layout.is_wide)
-            layout.plan = Plan(self.lowered, Binder(device, functions, addresses, status, bindings, layout.step_sizes))
-            layout.bases = bases
+            binder = Binder(device, functions, addresses, status, layout.bindings, layout.step_sizes)
+            layout.plan, layout.bases = Plan(self.lowered, binder), bases
         plan = layout.plan
         if self._captures and plan.runs == WARMUP_RUNS and not plan.is_captured:
             plans = (other.plan for other in self._layouts.values() if other.plan and other.bases == bases)

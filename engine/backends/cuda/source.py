@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from engine.backends import render
 from engine.backends.cuda.launches import BLOCK, WARP, Grid, Launch, LoopNest, Rows
 from engine.backends.cuda.modules import Function
-from engine.compiler.lowering.ir import Buffer, Check, Expression, Statement
+from engine.compiler.lowering.ir import Buffer, Check, Expression, Statement, gathered_in
 from engine.core import sizes
 from engine.core.sizes import Size
 
@@ -172,6 +172,8 @@ class _Renderer(render.ExpressionRenderer):
 
     def _store(self, statement: Statement, value: str) -> str:
         element = self._element(statement.target, statement.offset)
+        if gathered_in(statement.offset):  # an update of some rows, whose padding is row −1
+            return f"if ({self._size(statement.offset)} >= 0) {element} = {value};"
         return self._combined(statement, element, value) if statement.mode == "accumulate" else f"{element} = {value};"
 
     @staticmethod

@@ -97,7 +97,9 @@ class ElementBuilder:
             case Pointwise() as op:
                 return expressions.make(ir.Apply, node.dtype, [self.at(x, index) for x in node.operands], op)
             case CheckIndex(size):
-                return expressions.make(ir.Check, node.dtype, [self.at(node.operands[0], index)], size, node.origin)
+                operands = [self.at(node.operands[0], index), *(self.at(x, []) for x in node.operands[1:])]
+                size = expressions.as_index(operands[1]) if len(operands) > 1 else size
+                return expressions.make(ir.Check, node.dtype, operands, size, node.origin)
             case Reduce(combine, axes):
                 (x,) = node.operands
                 choices = [range(sizes.concrete(n, {})) if at in axes else [index[at]] for at, n in enumerate(x.shape)]

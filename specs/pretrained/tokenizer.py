@@ -11,10 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from engine.core.errors import EngineError
+from engine.models.config import Config
 from specs.pretrained import hub
 from specs.pretrained.sequences import Markers, Tokenized, joined
 
 SIDE_FILES = ("tokenizer_config.json", "chat_template.jinja")
+_PREVAILING = {  # in `transformers`, these keys of tokenizer_config.json replace a setting of a step in tokenizer.json
+    "do_lower_case": ("normalizer", "BertNormalizer", "lowercase"),
+    "strip_accents": ("normalizer", "BertNormalizer", "strip_accents"),
+    "tokenize_chinese_chars": ("normalizer", "BertNormalizer", "handle_chinese_chars"),
+    "add_prefix_space": ("pre_tokenizer", "ByteLevel", "add_prefix_space"),
+}
 _UNKNOWN = ("[UNK]", "<unk>")
 _CAPITALISED = re.compile("(##|▁|Ġ)?[A-Z][a-z]+")  # which no marker is, and no single byte
 
@@ -58,7 +65,7 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing more specific
             raise EngineError(f"{what} is not a usable tokenizer: {error}") from None
         # Byte-level BPE knows the start of a word by the space before it.
-        self._prefix = " " if _is_byte_level(settings.get("pre_tokenizer")) else ""
+        self.word_prefix = " " if _is_byte_level(settings.get("pre_tokenizer")) else ""
         model = settings["model"]
         named = (inner.token_to_id(name) for name in (model.get("unk_token"), *_UNKNOWN) if name)
         self.unknown: int | None = next((one for one in chain([model.get("unk_id")], named) if one is not None), None)
@@ -101,13 +108,13 @@ class Tokenizer:
             return None
         return (
             f"{self.what} lower-cases all text, so it never gives its pieces with capitals, such as {cased[0]!r}",
-            'for a cased model, write {"do_lower_case": false} in a tokenizer_config.json beside vocab.txt, '
-            "or turn off `lowercase` in tokenizer.json",
+            'for a cased model, write {"do_lower_case": false} in the tokenizer_config.json of its folder, '
+            "or turn off `lowercase` in a tokenizer.json that is named alone",
         )
 
     def word(self, word: str) -> list[int]:
         """At least one piece. A word of, say, zero-width spaces is all removed, and gets the unknown piece."""
-        text = self._prefix + unicodedata.normalize("NFC", word) if word else ""
+        text = self.word_prefix + unicodedata.normalize("NFC", word) if word else ""
         try:
             ids: list[int] = self._inner.encode(text, add_special_tokens=False).ids
         except Exception as error:
@@ -140,9 +147,39 @@ class Tokenizer:
         return str(self._inner.decode([one for one in ids if one >= 0]))
 
 
-def _from_word_list(path: Path, options: Path | None) -> str:
+def _optional_config(source: str, name: str) -> Config:
+    """A file that few tokenizers depend on, so a cache that lacks it will do while the hub is out of reach."""
+    try:
+        path = hub.find(source, name, "tokenizer.json", "vocab.txt")
+    except EngineError:
+        path = None
+    return Config(hub.parse_object(hub.read_text(path), path) if path else {}, f"{name} of {source}")
+
+
+@lru_cache(maxsize=2)
+def _configured(text: str, options: tuple[tuple[str, bool], ...], what: str) -> str:
+    """The text of a `tokenizer.json`, with those of the `_PREVAILING` options that are given."""
+    settings, is_changed = hub.parse_object(text, what), False
+    for option, value in options:
+        part, kind, key = _PREVAILING[option]
+        if isinstance(step := settings.get(part), dict) and step.get("type") == kind and step.get(key) != value:
+            step[key], is_changed = value, True
+    return json.dumps(settings, ensure_ascii=False) if is_changed else text
+
+
+def _added_tokens(source: str, options: Config) -> list[Any]:
+    """The tokens that were added to a `vocab.txt`, in the order of their ids."""
+    described, named = options.section("added_tokens_decoder").values, _optional_config(source, "added_tokens.json")
+    found = {named.integer(token, low=0): {"content": token} for token in named.values}
+    found |= {int(number): token for number, token in described.items()}
+    kind = hub.library("tokenizers").AddedToken
+    return [kind(**{key: x for key, x in token.items() if key != "__type"}) for _, token in sorted(found.items())]
+
+
+def _from_word_list(path: Path, source: str) -> str:
     """Older BERT models have only `vocab.txt`."""
-    given = hub.parse_object(hub.read_text(options), options) if options else {}
+    options = hub.find_config(source, "tokenizer_config.json", "vocab.txt") or Config({}, "")
+    given = options.values
     kind, lines = hub.library("tokenizers").BertWordPieceTokenizer, hub.read_text(path).rstrip("\n").split("\n")
     try:
         made = kind(
@@ -151,6 +188,9 @@ def _from_word_list(path: Path, options: Path | None) -> str:
             strip_accents=given.get("strip_accents"),
             handle_chinese_chars=given.get("tokenize_chinese_chars", True),
         )
+        made.add_tokens(_added_tokens(source, options))
+    except EngineError:
+        raise
     except Exception as error:
         raise EngineError(f"{path} is not a list of BERT's word pieces: {error}") from None
     # The library writes the added tokens in no fixed order, and a model file's bytes must repeat.
@@ -169,12 +209,15 @@ def _is_file(source: str) -> bool:
 
 def find_tokenizer(source: str, *witnesses: str) -> Tokenizer | None:
     """The tokenizer of a `tokenizer.json`, a folder or a hub name, as `hub.resolved` gives them."""
-    is_file = _is_file(source)
-    if path := Path(source) if is_file else hub.find(source, "tokenizer.json", "vocab.txt", *witnesses):
-        return _parsed(hub.read_text(path), source if is_file else f"the tokenizer of {source}")
+    if _is_file(source):
+        return _parsed(hub.read_text(Path(source)), source)
+    what = f"the tokenizer of {source}"
+    if path := hub.find(source, "tokenizer.json", "vocab.txt", *witnesses):
+        options = _optional_config(source, "tokenizer_config.json")
+        given = tuple((key, options.flag(key, False)) for key in _PREVAILING if options.has(key))
+        return _parsed(_configured(hub.read_text(path), given, what), what)
     if path := hub.find(source, "vocab.txt", *witnesses):
-        options = hub.find(source, "tokenizer_config.json", "vocab.txt")
-        return _parsed(_from_word_list(path, options), f"the tokenizer of {source}")
+        return _parsed(_from_word_list(path, source), what)
     return None
 
 

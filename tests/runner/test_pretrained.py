@@ -165,7 +165,8 @@ def test_fine_tuning_resuming_and_predicting_without_the_model(runner, tagger, h
         name: one["update"] for name, one in runner("check", tagger, *named, "--json").json["parameters"].items()
     }
     assert updates["encoder/embeddings/word_embeddings/weight"] == "sparse"
-    assert set(hub.asked) == {("someone/tiny", "v1", name) for name in ("config.json", "tokenizer.json")}
+    read = ("config.json", "tokenizer.json", "tokenizer_config.json")
+    assert set(hub.asked) == {("someone/tiny", "v1", name) for name in read}
 
     runner("train", tagger, *named, "--out", "whole")
     first = runner("train", tagger, *named, "--out", "parts", "--set", "train.epochs=1", "--json").json

@@ -8,6 +8,7 @@ import pytest
 import specs
 from runner import data
 from specs.pretrained.tokenizer import load_tokenizer
+from tests.runner.projects import write
 from tests.runner.tiny_checkpoints import write_checkpoint
 
 
@@ -42,3 +43,45 @@ def test_a_start_marker_does_not_come_between_a_template_and_its_answer(case, te
     pieces, segments = pieces_of(write_checkpoint("model", case), row, template=template)
     second = list(segments).index(1)
     assert " ".join([*pieces[:second], "|", *pieces[second:]]) == expected
+
+
+def as_word_list(model):
+    pieces = json.loads((model / "tokenizer.json").read_text())["model"]["vocab"]
+    write(model / "vocab.txt", "\n".join(pieces))
+    (model / "tokenizer.json").unlink()
+
+
+ADDED = {"added_tokens_decoder": {"65": {"content": "catsat", "special": False}}}
+SETTINGS = [  # the model, its files, a text, and the pieces that `transformers` gives
+    ("gpt2", {"tokenizer_config.json": {"add_prefix_space": True}}, "1", "Ġ 1"),
+    ("gpt2", {"tokenizer_config.json": {"add_prefix_space": False}}, "1", "1"),
+    ("bert-masked", {"tokenizer_config.json": {"do_lower_case": False}}, "Cat", "[CLS] [UNK] [SEP]"),
+    ("bert-masked", {"tokenizer_config.json": {"do_lower_case": True}}, "Cat", "[CLS] cat [SEP]"),
+    ("bert-masked", {"tokenizer_config.json": {"strip_accents": False}}, "cät", "[CLS] [UNK] [SEP]"),
+    ("bert-masked", {"tokenizer_config.json": {"tokenize_chinese_chars": False}}, "日本", "[CLS] [UNK] [SEP]"),
+    ("word list", {"added_tokens.json": {"catsat": 65}}, "a catsat", "[CLS] a catsat [SEP]"),
+    ("word list", {"tokenizer_config.json": ADDED}, "a catsat", "[CLS] a catsat [SEP]"),
+]
+
+
+def with_files(case, files):
+    model = write_checkpoint("model", "bert-masked" if case == "word list" else case)
+    if case == "word list":
+        as_word_list(model)
+    for name, contents in files.items():
+        write(model / name, json.dumps(contents))
+    return model
+
+
+@pytest.mark.parametrize(("case", "files", "text", "expected"), SETTINGS)
+def test_the_files_beside_a_tokenizer_count(case, files, text, expected):
+    assert pieces_of(with_files(case, files), {"q": text})[0] == expected.split()
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(("case", "files", "text", "expected"), SETTINGS)
+def test_transformers_gives_those_pieces(case, files, text, expected):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(with_files(case, files))
+    assert tokenizer.convert_ids_to_tokens(tokenizer(text)["input_ids"]) == expected.split()

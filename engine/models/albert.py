@@ -12,6 +12,7 @@ from engine.models.modules import Modules
 class Albert(Bert):
     model_types = ("albert",)
     head_modules = ("predictions", "classifier")
+    masked_weight = "predictions.decoder.weight"
     prefix = "albert."
     pooler = "pooler"
     defaults: ClassVar[Mapping[str, Any]] = {

@@ -13,6 +13,7 @@ from engine.ops.transcendental import tanh
 class Bert(Encoder):
     model_types: ClassVar[tuple[str, ...]] = ("bert",)
     head_modules: ClassVar[tuple[str, ...]] = ("cls", "classifier")
+    masked_weight = "cls.predictions.decoder.weight"
     prefix = "bert."
     pooler: ClassVar[str] = "pooler/dense"
     defaults: ClassVar[Mapping[str, Any]] = {}  # of a subclass's configuration, where they are not BERT's

@@ -10,6 +10,7 @@ from engine.nn.activations import relu
 class DistilBert(Encoder):
     model_types = ("distilbert",)
     head_modules = ("pre_classifier", "classifier", "vocab_transform", "vocab_layer_norm", "vocab_projector")
+    masked_weight = "vocab_projector.weight"
     prefix = "distilbert."
     eps = 1e-12
 

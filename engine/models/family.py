@@ -28,6 +28,7 @@ class Family(ABC):
     head_modules: ClassVar[tuple[str, ...]] = ("classifier",)  # those that a checkpoint keeps outside `prefix`
     old_names: ClassVar[tuple[tuple[str, str], ...]] = ()  # part of a weight's name, and that part in older checkpoints
     needs_markers: ClassVar[bool] = False  # its tokenizer must put one special token at each end of a sentence
+    is_causal: ClassVar[bool] = False  # a position sees none after it
     prefix: str = ""  # under which a model that was saved with a head keeps its other weights
     vocab_size: int  # of a family that reads a tokenizer's ids
     reads_segments = False  # the second text of a pair has token type 1
@@ -37,6 +38,7 @@ class Family(ABC):
         FAMILIES.update(dict.fromkeys(vars(cls).get("model_types", ()), cls))
 
     def __init__(self, config: Config) -> None:
+        config.choice("is_causal", self.is_causal)
         self.config = config
 
     @abstractmethod
@@ -70,6 +72,11 @@ class Family(ABC):
     def classes(self) -> int:
         """How many scores a classifying head has."""
         return len(self.config.section("id2label").values) or self.config.integer("num_labels", 2)
+
+    @property
+    def tied_names(self) -> Mapping[str, str]:
+        """For a table that also gives its head's scores, the name that the head's own matrix would have."""
+        return {}
 
     def saved_name(self, name: str) -> str:
         """The name under which a model with a head saves a weight."""

@@ -11,6 +11,7 @@ from engine.ops.transcendental import tanh
 class Roberta(Bert):
     model_types = ("roberta", "xlm-roberta")
     head_modules = ("lm_head", "classifier")
+    masked_weight = "lm_head.decoder.weight"
     prefix = "roberta."
 
     def __init__(self, config: Config) -> None:

@@ -42,6 +42,7 @@ class Encoder(TextFamily):
     old_names = (("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta"))
     needs_markers = True
 
+    masked_weight: ClassVar[str]  # the name of the matrix that scores masked pieces
     max_length: int
     embedding_width: int
     first_position = 0  # the row of the table of positions that a sentence's first piece has
@@ -81,6 +82,10 @@ class Encoder(TextFamily):
         is_shared = name.endswith(("predictions.bias", "lm_head.bias"))
         return [*[name.removesuffix("bias") + "decoder.bias"] * is_shared, *super().stored_names(name)]
 
+    @property
+    def tied_names(self) -> Mapping[str, str]:
+        return {"embeddings.word_embeddings.weight": self.masked_weight} if self.head == "masked" else {}
+
     def words(self, modules: Modules) -> Tensor:
         return modules.table("embeddings/word_embeddings", self.vocab_size, self.embedding_width)
 
@@ -104,6 +109,7 @@ class Decoder(TextFamily):
 
     known_heads: ClassVar[Mapping[str, Head]] = {"ForCausalLM": "next", "LMHeadModel": "next", **_CLASSIFIERS}
     head_modules = ("lm_head", "score", "classifier")
+    is_causal = True
 
     width: int
     table_name: ClassVar[str]
@@ -118,6 +124,10 @@ class Decoder(TextFamily):
     def end_ids(self) -> list[int]:
         """The pieces after which it has nothing more to say."""
         return self.config.integers("eos_token_id", [], low=0)
+
+    @property
+    def tied_names(self) -> Mapping[str, str]:
+        return {f"{self.table_name}.weight": "lm_head.weight"} if self.is_tied and self.head == "next" else {}
 
     def words(self, modules: Modules) -> Tensor:
         return modules.table(self.table_name, self.vocab_size, self.width)

@@ -96,7 +96,7 @@ class _Assembler:
             counts = {label: found for label, own in figures.items() if (found := criteria.counts_behind(own))}
             metrics = {label: self.in_file_units(lowering, x) for label, x in metrics.items()}
         criteria.vocabularies.resolve(lowering.nodes, self.faults, is_whole=not self.teacher_outputs.unknown)
-        self.faults.add(*lowering.pretrained.scrambled_classes(criteria.vocabularies))
+        self.faults.add(*lowering.pretrained.misread_heads(criteria.vocabularies))
         if self.teacher_outputs.unknown:
             losses = {label: as_tensor(math.nan) if x is FAILED else x for label, x in losses.items()}
             metrics = {label: x for label, x in metrics.items() if x is not FAILED}

@@ -1,4 +1,4 @@
-"""The calls of `pretrained` in a spec: finding their checkpoints, and keeping the classes of their heads in order."""
+"""The calls of `pretrained` in a spec: finding their checkpoints, and seeing that no head is misread."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.core import graph
 from engine.core.errors import EngineError, Origin, current_origin
+from engine.core.parameters import Read
 from engine.core.scope import current_place
 from engine.core.tensor import Tensor
 from engine.models.family import Checkpoint, Family
@@ -63,7 +64,8 @@ class PretrainedCalls:
         """The call, with the model's name replaced by its `Checkpoint`."""
         known = self._input(x := arguments["pieces"])  # before any file is fetched
         tokenizer = known.settings.tokenizer_source if known else None
-        model = checkpoint(arguments["model"], known.name if known else "", tokenizer, self._configurations)
+        has_head = bool(arguments.get("head"))
+        model = checkpoint(arguments["model"], known.name if known else "", tokenizer, has_head, self._configurations)
         source, family = hub.resolved(arguments["model"]), model.architecture
         if (family.input_type == "pieces") != bool(tokenizer):
             raise EngineError(f"{source} reads an input of type `{family.input_type}`, but found {describe(x)}")
@@ -77,8 +79,8 @@ class PretrainedCalls:
         self.calls.append(PretrainedCall(current_place().path, source, family, name, read, scores, current_origin()))
         return found
 
-    def scrambled_classes(self, vocabularies: Vocabularies) -> Iterator[Diagnostic]:
-        """A fault for each head whose scores are taken for an input's classes, though they are in another order."""
+    def misread_heads(self, vocabularies: Vocabularies) -> Iterator[Diagnostic]:
+        """A fault for each head whose scores are taken for classes in another order, or for numbers in other units."""
         heads = {
             one.scores: one for one in self.calls if one.family.head in ("example", "piece") and one.scores is not None
         }
@@ -91,11 +93,15 @@ class PretrainedCalls:
             return node.operands
 
         for prediction, target in vocabularies.predictions.items() if heads else ():
-            calls = [heads[node] for node in graph.topological([prediction], same_classes) if node in heads]
+            nodes = list(graph.topological([prediction], same_classes))
+            calls, is_learned = [heads[x] for x in nodes if x in heads], any(isinstance(x.op, Read) for x in nodes)
+            if calls and not is_learned and (number := self._sources.get(target)) and number.settings.is_standardized:
+                problem = f"the head of {calls[0].source} scores in its own units, but `{number.name}` is standardised"
+                yield at_origin(calls[0].origin, problem, f"give `{number.name}` `standardize: false`")
             for call, known in ((call, known) for call in calls for known in vocabularies.owners(target)):
-                if problem := _disagreement(call, known):
+                if disagreement := _disagreement(call, known):
                     hint = f"give `{known.name}` the head's `classes`: a list in its order, or the model's name"
-                    yield at_origin(call.origin, problem, hint)
+                    yield at_origin(call.origin, disagreement, hint)
 
 
 def _disagreement(call: PretrainedCall, known: KnownInput) -> str | None:

@@ -1,5 +1,7 @@
 """From a model's files to what the engine's `pretrained` needs: its sizes, and an initialiser for each weight."""
 
+import json
+from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -52,8 +54,8 @@ def stored_weights(source: str) -> dict[str, Stored]:
 class _Weights:
     """Nothing is fetched until a parameter is first used, which `check` and a model with saved weights never do."""
 
-    def __init__(self, source: str, architecture: Family) -> None:
-        self.source, self.architecture = source, architecture
+    def __init__(self, source: str, architecture: Family, tied_names: Mapping[str, str]) -> None:
+        self.source, self.architecture, self._tied_names = source, architecture, tied_names
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
@@ -61,8 +63,8 @@ class _Weights:
 
     def read(self, path: str, draw: Draw) -> Array:
         name = path.replace("/", ".")
-        keys = self.architecture.stored_names(name)
-        stored = next((self._stored[key] for key in keys if key in self._stored), None)
+        keys, tied = self.architecture.stored_names(name), self._stored.get(self._tied_names.get(name, ""))
+        stored = next((self._stored[key] for key in keys if key in self._stored), tied)
         try:
             if stored is None:
                 raise ValueError("its weights hold none of that name")
@@ -73,6 +75,8 @@ class _Weights:
                 raise ValueError(f"it holds {values.dtype}, as a quantised model does")
             if not np.isfinite(values).all():
                 raise ValueError("it holds NaN or infinity")
+            if tied is not None and not np.array_equal(tied.read(), values):
+                raise ValueError(f"`tie_word_embeddings` makes it one with {self._tied_names[name]}, but they differ")
         except (ValueError, OSError, KeyError, TypeError) as error:
             raise EngineError(f"cannot read {name} of {self.source}: {error}") from None
         return values
@@ -99,21 +103,27 @@ def load_architecture(source: str) -> Family:
     return architecture_of(config)
 
 
-def checkpoint(model: str, name: str, tokenizer: str | None, configurations: dict[str, str]) -> Checkpoint:
+def _with_end_ids(text: str, source: str) -> str:
+    """The text of a `config.json`, with the end tokens of `generation_config.json`, where `transformers` takes them."""
+    own, generation = json.loads(text), hub.find_config(source, "generation_config.json", "config.json")
+    ends = generation.integers("eos_token_id", [], low=0) if generation else []
+    return json.dumps(own | {"eos_token_id": ends}, indent=2) if ends and ends != [own.get("eos_token_id")] else text
+
+
+def checkpoint(model: str, name: str, tokenizer: str | None, head: bool, configurations: dict[str, str]) -> Checkpoint:
     """The model that a call of `pretrained` names, in the current place, for the input `name` and its tokenizer.
 
     No file is needed if `configurations` has the place, as a saved model's do. Otherwise it is added to them.
     """
     source = hub.resolved(model)
     what, place = f"config.json of {source}", current_place().path
-    if place in configurations:
-        architecture = _architecture(configurations[place], "the saved configuration")
-    else:
+    if place not in configurations:
         if (path := hub.find(source, "config.json")) is None:
             raise EngineError(f"{source} has no config.json")
         architecture = _architecture(text := hub.read_text(path), what)
         if tokenizer and architecture.input_type == "pieces":
             _check_tokenizer(name, tokenizer, source, architecture)
-        configurations[place] = text
-    weights = _Weights(source, architecture)
+        configurations[place] = _with_end_ids(text, source) if architecture.head == "next" else text
+    architecture = _architecture(configurations[place], what)
+    weights = _Weights(source, architecture, architecture.tied_names if head else {})
     return Checkpoint(architecture, lambda path: partial(weights.read, path))

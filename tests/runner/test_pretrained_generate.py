@@ -55,6 +55,15 @@ def test_greedy_text_comes_from_the_cache_and_goes_past_the_positions(runner, ca
     assert Generator(session)(Query("", 3, temperature=0)) == tokenizer.decode(greedy(session, [0], 3)).lstrip(" ")
 
 
+def test_generation_stops_at_the_end_tokens_of_the_generation_config(runner):
+    session = exported(runner, "gpt2", eos_token_id=None)
+    query = Query("the cat", 2, temperature=0)
+    assert Generator(session)(query) != "the cat"
+    *_, first = greedy(session, session.encoders.inputs["text"].tokenizer.whole("the cat"), 1)
+    write("model/generation_config.json", json.dumps({"eos_token_id": [2, first]}))
+    assert Generator(exported(runner, "gpt2"))(query) == "the cat"
+
+
 @pytest.mark.slow
 def test_answers_that_adapters_learnt_are_generated_and_predicted(runner):
     changes = sets(

@@ -34,6 +34,7 @@ from runner.inference.predict import Predictor
 from runner.model.session import Session, find_model_file, load_model, restored
 from runner.options import Options
 from runner.training import run
+from runner.training.checkpoint import load_for_training
 from specs import Diagnostic
 from specs.settings.data import TextData
 
@@ -214,13 +215,13 @@ def train(
     threads: int | None = None,
 ) -> Model:
     """Trains a spec, given as a file or a mapping, into a run folder. Returns the model with the best weights."""
-    options = _options(overrides, plugins, device, threads)
+    options, folder = _options(overrides, plugins, device, threads), None if out is None else Path(out)
     if isinstance(spec, Mapping):
         source = specs.loads(_as_yaml(spec, indent=2), options.overrides, options.operators, folder=Path())
     else:
-        source = options.load_spec(Path(spec))
+        source = load_for_training(Path(spec), folder, resume, options)
     try:
-        result = run.train(source, None if out is None else Path(out), resume, options)
+        result = run.train(source, folder, resume, options)
     except Interrupted as stop:  # the run has been saved, and the signal now has its usual effect
         say(str(stop))
         raise (KeyboardInterrupt() if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal)) from None

@@ -56,9 +56,11 @@ def train(
     """Train a spec's model into a run folder."""
     from runner.training import mpi, run
     from runner.training.callback import Callback
+    from runner.training.checkpoint import load_for_training
 
     with mpi.init_process_group(params.make_options(overrides, plugins, device, threads)) as options:
-        result = run.train(spec, out, resume, options, Callback(tensorboard, mlflow))
+        loaded = load_for_training(spec, out, resume, options)
+        result = run.train(loaded, out, resume, options, Callback(tensorboard, mlflow))
         print(result.as_text(), file=sys.stderr if as_json else sys.stdout)
         if as_json:
             print_json(result.summary)

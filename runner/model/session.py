@@ -21,6 +21,7 @@ from runner.files.names import variables
 from runner.files.run_folder import RUNS, RunFolder, runs_of
 from runner.options import Options
 from specs import Model, Spec
+from specs.loading import run_name
 
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -112,7 +113,7 @@ def is_spec(model: Path) -> bool:
 def find_model_file(model: Path, options: Options, last: bool = False) -> Path:
     """Resolves a MODEL argument: the file itself, a run folder's best weights, or a spec's newest run's."""
     if is_spec(model):
-        name = options.load_spec(model).name
+        name = run_name(model, options.overrides)
         folders = runs_of(name)
         absent = f"{model} has no run in {RUNS / name}; train it first, or name a run folder or a model file"
     elif model.is_dir():

@@ -17,6 +17,7 @@ from runner.options import Options
 from specs.diagnostics import Faults
 from specs.document import tree
 from specs.document.reader import open_source, read_document
+from specs.loading import run_name
 
 SWEEP = "sweep"  # beside the numbered runs of a spec
 SPLITS = ("train", "valid", "test")
@@ -134,7 +135,7 @@ def find(arguments: Sequence[Path], options: Options) -> list[RunRecord]:
     for argument in arguments or [RUNS]:
         if not argument.exists():
             raise RunnerError(f"there is no folder or spec {argument}")
-        path = RUNS / options.load_spec(argument).name if is_spec(argument) and argument.is_file() else argument
+        path = RUNS / run_name(argument, options.overrides) if is_spec(argument) and argument.is_file() else argument
         if not (folders := list(folders_under(path))):
             empty.append(f"{argument} has no run in {path}" if path != argument else f"{path} holds no run")
         found |= {folder.path.resolve(): folder for folder in folders}

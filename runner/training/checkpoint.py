@@ -12,28 +12,43 @@ from typing import Any
 
 import numpy as np
 
+import specs
 from engine.backends.process_group import ProcessGroup
 from engine.core.errors import EngineError
 from engine.training.step import Step
 from runner.console import say
 from runner.errors import Diverged, RunnerError
-from runner.files import atomic
+from runner.files import atomic, run_folder
 from runner.files.hdf5 import Value
 from runner.files.metrics_log import MetricsLog, NullLog, kept_length
 from runner.files.model import ModelFile, add_prefix, arrays, assign, has_nan, is_count, require_array, strip_prefix
 from runner.files.run_folder import RunFolder
 from runner.model.fingerprint import Fingerprint
-from runner.model.session import Session
+from runner.model.session import Session, saved_spec
+from runner.options import Options
 from runner.training import changes
 from runner.training.history import History
 from runner.training.learner import Learner
-from specs import Spec
+from specs import Spec, SpecError
+from specs.loading import run_name
 
 _MAY_CHANGE = r"name|load|train\.(epochs|steps|patience|checkpoint_every)"  # what a resumed run may change
 # Under /training: counters, counters that cannot exceed the step, and arrays that are never NaN.
 _COUNTS = re.compile(r"log_length|history/\w+/examples")
 _STEPS = re.compile(r"optimizer/(steps|counts/.*)|history/best/step")
 _NUMBERS = re.compile(r"(optimizer/(slots|decay)|history/best/parameters)/.*|history/(scores|losses|\w+/sums)")
+
+
+def load_for_training(path: Path, out: Path | None, resume: bool, options: Options) -> Spec:
+    """Loads a spec. To resume, its checkpoint stands in for a model that gave it `classes` or a picture's `shape`."""
+    try:
+        return options.load_spec(path)
+    except SpecError:
+        folder = run_folder.find(run_name(path, options.overrides), out, resume) if resume else None
+        if folder is None or not folder.last.exists():
+            raise
+    saved = saved_spec(ModelFile.read(folder.last), folder.last, options)
+    return specs.load(path, options.overrides, options.operators, saved=saved.inputs)
 
 
 def _fixed_settings(spec: Spec) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 from pydantic import AfterValidator, Field
 
@@ -23,6 +23,7 @@ from specs.loading.resolved import resolved_text
 from specs.lowering.assembly import Draft, assemble
 from specs.settings.base import Section
 from specs.settings.data import InlineData, Split
+from specs.settings.inputs import InputSettings
 from specs.settings.load import read_load
 from specs.settings.options import OptionReader, as_table, with_known_keys
 from specs.settings.read_data import read_data
@@ -30,6 +31,8 @@ from specs.settings.read_inputs import read_inputs
 from specs.settings.spec import Plugins, Spec
 from specs.settings.sweep import read_sweep
 from specs.settings.training import TrainSettings
+
+Inputs: TypeAlias = Mapping[str, InputSettings]
 
 VERSION = 1
 _MODEL_SECTIONS = ("parameters", "lookups", "blocks", "graph", "loss", "metrics", "outputs")
@@ -90,16 +93,23 @@ def _report_missing(document: Table, key: str, faults: Faults) -> None:
     return faults.at(document.key_span(key), f"a spec needs `{key}`")
 
 
-def _validated(written: Table, path: Path | None, plugins: Plugins, faults: Faults) -> Spec:
+def _opened(written: Table, faults: Faults) -> tuple[Table, OptionReader, Header]:
+    """The document with its vars pasted, a reader of its settings, and its header."""
     document = pasted(written, faults)
     as_table(document.get("vars"), "`vars`", faults)
     reader = OptionReader(Evaluator(document.get("vars"), faults))
     own = replace(document, values={key: node for key, node in document.values.items() if key in Header.model_fields})
-    header = reader.section(Header, own, "a spec", document.span)
+    return document, reader, reader.section(Header, own, "a spec", document.span)
+
+
+def _validated(
+    written: Table, path: Path | None, plugins: Plugins, faults: Faults, saved: Inputs | None = None
+) -> Spec:
+    document, reader, header = _opened(written, faults)
     data = FAILED if document.get("data") else InlineData.model_construct(train=Split())
     if table := as_table(document.get("data"), "`data`", faults, "write {train: FILE}"):
         data = reader.evaluator.guarded(reader.frame, partial(read_data, reader, table, document.key_span("data")))
-    inputs = read_inputs(reader, document.get("inputs"), data)
+    inputs = read_inputs(reader, document.get("inputs"), data, saved or {})
     if isinstance(section := document.get("inputs"), Table):
         for name in inputs:
             check_name(name, section.key_span(name), "input", faults)
@@ -120,11 +130,16 @@ def _validated(written: Table, path: Path | None, plugins: Plugins, faults: Faul
 
 
 def _load(
-    source: SourceFile, path: Path | None, overrides: Sequence[str], plugins: Plugins | None, alone: bool = False
+    source: SourceFile,
+    path: Path | None,
+    overrides: Sequence[str],
+    plugins: Plugins | None,
+    saved: Inputs | None,
+    alone: bool = False,
 ) -> Spec:
     faults = Faults()
     with faults.reported(), limits.deep_stack(Span(source, 0, 0)):
-        spec = _validated(_document(source, path, overrides, alone, faults), path, dict(plugins or {}), faults)
+        spec = _validated(_document(source, path, overrides, alone, faults), path, dict(plugins or {}), faults, saved)
     return spec
 
 
@@ -141,12 +156,27 @@ def varied(spec: Spec, settings: Sequence[merge.Setting]) -> Spec:
     return validated(_without_sweep(spec.written), spec.path, spec.plugins, settings)
 
 
-def load(path: str | os.PathLike[str], overrides: Sequence[str] = (), plugins: Plugins | None = None) -> Spec:
+def load(
+    path: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    plugins: Plugins | None = None,
+    *,
+    saved: Inputs | None = None,
+) -> Spec:
     """Read a spec and validate its settings. `overrides` are `KEY=VALUE`, as `--set` takes them.
 
-    The graph is checked by `lower`; but if the settings have faults, the graph's are reported with them.
+    The graph is checked by `lower`; but if the settings have faults, the graph's are reported with them. `saved` are
+    the inputs of a run that is resumed, which stand in for the files of a pretrained model that are out of reach.
     """
-    return _load(open_source(Path(path)), Path(path).absolute(), overrides, plugins)
+    return _load(open_source(Path(path)), Path(path).absolute(), overrides, plugins, saved)
+
+
+def run_name(path: Path, overrides: Sequence[str] = ()) -> str:
+    """The name under which a spec's runs lie. Nothing else in it is validated or looked up."""
+    source, faults = open_source(path), Faults()
+    with faults.reported(), limits.deep_stack(Span(source, 0, 0)):
+        *_, header = _opened(_document(source, path.absolute(), overrides, False, faults), faults)
+    return header.name or path.stem
 
 
 def loads(
@@ -161,4 +191,6 @@ def loads(
 
     With no `folder` the text must stand alone, as a model file's does: `extends` is refused.
     """
-    return _load(source_of(text, source, (folder or Path()).absolute()), None, overrides, plugins, alone=folder is None)
+    return _load(
+        source_of(text, source, (folder or Path()).absolute()), None, overrides, plugins, None, alone=folder is None
+    )

@@ -27,7 +27,7 @@ from specs.settings.inputs import (
 from specs.settings.options import OptionReader, as_table
 
 
-def _input(reader: OptionReader, name: str, node: Node) -> Any:
+def _input(reader: OptionReader, name: str, node: Node, saved: InputSettings | None) -> Any:
     call = reader.evaluator.as_call(written(node), reader.frame, "an input")
     assert INPUT_TYPES, "no input type is registered: import runner.data before loading a spec"
     if call.name not in INPUT_TYPES:
@@ -41,10 +41,12 @@ def _input(reader: OptionReader, name: str, node: Node) -> Any:
     texts = {key: reader.evaluator.setting(x, str, reader.frame) for key in kind.source_keys if (x := call.option(key))}
     found: dict[str, Any] = {key: hub.resolved(text) for key, text in texts.items() if getattr(settings, key)}
     if isinstance(settings, ClassesInput) and settings.classes and (given := call.option("classes")):
-        found["classes"] = _classes(reader, given, settings.classes)
+        found["classes"] = _classes(reader, given, settings.classes, saved)
     try:
         return settings.model_copy(update=found).completed()
     except EngineError as error:
+        if saved is not None and saved.type == settings.type:
+            return settings.model_copy(update={key: getattr(saved, key) for key in saved.hub_keys} | found)
         raise (call.option(kind.source_keys[0]) or call).span.error(error.message) from None
 
 
@@ -56,12 +58,16 @@ def _configured_classes(source: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _classes(reader: OptionReader, given: Expression, classes: tuple[str, ...]) -> tuple[str, ...]:
+def _classes(
+    reader: OptionReader, given: Expression, classes: tuple[str, ...], saved: InputSettings | None
+) -> tuple[str, ...]:
     """The classes that are listed, or those of the model that is named."""
     if len(classes) == 1 and not isinstance(syntax.bare(given), syntax.List):
         try:
             return _configured_classes(hub.resolved(reader.evaluator.setting(given, str, reader.frame)))
         except EngineError as error:
+            if isinstance(saved, ClassesInput) and saved.classes:
+                return saved.classes
             raise given.span.error(str(error), "`classes` is a list, or a model's hub name or folder") from None
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise given.span.error(f"the class `{repeated[0]}` is listed twice")
@@ -147,12 +153,16 @@ def _has_ragged_rows(name: str, settings: InputSettings, data: DataSettings | No
     return any(isinstance(axis, RaggedAxis) and not axis.nested for axis in row)
 
 
-def read_inputs(reader: OptionReader, section: Node | None, data: DataSettings | None) -> dict[str, Any]:
-    """Each input's settings, or `FAILED`."""
+def read_inputs(
+    reader: OptionReader, section: Node | None, data: DataSettings | None, saved: Mapping[str, InputSettings]
+) -> dict[str, Any]:
+    """Each input's settings, or `FAILED`. What a model's files cannot be found to tell is taken from `saved`."""
     if (table := as_table(section, "`inputs`", reader.faults, "write NAME: TYPE for each, with no dashes")) is None:
         return {}
     guarded, frame = reader.evaluator.guarded, reader.frame
-    inputs = {name: guarded(frame, partial(_input, reader, name, node)) for name, node in table.present()}
+    inputs = {
+        name: guarded(frame, partial(_input, reader, name, node, saved.get(name))) for name, node in table.present()
+    }
     for name, settings in inputs.items():
         if isinstance(settings, VocabularyInput):
             span = tree.span_at(table, [name, "vocab"])

@@ -227,6 +227,8 @@ def test_faulty_calls(runner, classifier, call, said):
         ("bert-example", {"architectures": ["BertForQuestionAnswering"]}, "names BertForQuestionAnswering"),
         ("bert-masked", {"tie_word_embeddings": False}, "`tie_word_embeddings`"),
         ("llama", {"rope_scaling": {"rope_type": "yarn"}}, "`rope_type`"),
+        ("llama", {"is_causal": False}, "`is_causal`"),
+        ("bert-example", {"is_causal": True}, "`is_causal`"),
         ("llama", {"quantization_config": {"bits": 4}}, "`quantization_config`"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "`scale_attn_by_inverse_layer_idx`"),
         ("gpt2", {"model_type": "resnet", "architecture": None}, "reads an input of type `image`"),
@@ -235,7 +237,89 @@ def test_faulty_calls(runner, classifier, call, said):
 )
 def test_what_cannot_be_run_is_refused_by_name(runner, case, changes, said):
     text = spec_text(write_checkpoint("model", case, **changes), [TEXTS], ", head=true") + "loss: sum(y)\n"
-    assert said in runner("check", write("s.yaml", text), status=2).err
+    assert runner("check", write("s.yaml", text), status=2).err.count(said) == 1
+
+
+@pytest.mark.parametrize(
+    ("case", "table", "matrix"),
+    [
+        ("llama", "model.embed_tokens", "lm_head"),
+        ("gpt2", "transformer.wte", "lm_head"),
+        ("bert-masked", "bert.embeddings.word_embeddings", "cls.predictions.decoder"),
+        ("roberta-masked", "roberta.embeddings.word_embeddings", "lm_head.decoder"),
+        ("albert-masked", "albert.embeddings.word_embeddings", "predictions.decoder"),
+        ("distilbert-masked", "distilbert.embeddings.word_embeddings", "vocab_projector"),
+    ],
+)
+def test_tied_weights_may_be_stored_under_either_name_but_must_not_differ(runner, case, table, matrix):
+    model = write_checkpoint("model", case).absolute()
+    (expected,), weights = run(model, [TEXTS])[1], load_file(model / "model.safetensors")
+    values = weights.pop(f"{table}.weight")
+    save_file(weights | {f"{matrix}.weight": values}, model / "model.safetensors")
+    assert np.array_equal(run(model, [TEXTS])[1][0], expected)
+
+    save_file(weights | {f"{table}.weight": values, f"{matrix}.weight": -values}, model / "model.safetensors")
+    spec = write("s.yaml", spec_text(model, [TEXTS], ", head=true") + "loss: sum(y)\n")
+    assert "`tie_word_embeddings`" in runner("export", spec, "--untrained", "-o", "m.h5", status=2).err
+    run(model, [TEXTS], layers=1)  # which has no use for the head
+
+
+def test_a_heads_score_is_not_taken_for_a_standardised_number(runner, classifier):
+    write("rows.jsonl", "".join(json.dumps(row | {"y": 10 * at}) + "\n" for at, row in enumerate(ROWS)))
+    number = sets("inputs.y=number", "loss=mse(scores[:, 0], y)", "outputs.y=scores[:, 0]")
+    assert "`standardize: false`" in runner("check", classifier, *number, status=2).err
+    learned = "linear(scores, size=1)[:, 0]"
+    runner("check", classifier, *number, *sets(f"graph.z={learned}", "loss=mse(z, y)", "outputs.y=z"))
+    plain = sets("inputs.y={type: number, standardize: false}")
+    runner("export", classifier, "--untrained", "-o", "m.h5", *number, *plain)
+    assert_allclose(predictions(runner, "m.h5", "y"), run(Path("model").absolute(), pairs())[1][0][:, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "warns"),
+    [
+        ("name=same", False),
+        ("outputs.y=-scores", True),
+        ('graph.scores=pretrained(x, "./model", head=true, ids=where(x == "cat", 6, x))', True),
+    ],
+)
+def test_an_export_for_transformers_says_what_it_leaves_out(runner, classifier, change, warns):
+    runner("export", classifier, "--untrained", "-o", "m.h5", *sets(change))
+    assert ("only this layer" in runner("export", "m.h5", "-o", "out", "--format", "transformers").err) == warns
+
+
+def test_an_export_for_transformers_has_the_specs_classes_end_token_and_spaces(runner, classifier):
+    def exported(text, name):
+        shutil.rmtree("out", ignore_errors=True)
+        runner("export", write("s.yaml", text), "--untrained", "-o", "out", "--format", "transformers")
+        return json.loads(Path("out", name).read_text())
+
+    renamed = CLASSIFIER.replace("y: scores, raw: scores", "raw: scores, y: scores")
+    renamed = renamed.replace("classes: ./model", "classes: [p, q, r], map: {yes: p, no: q, maybe: r}")
+    assert exported(renamed, "config.json")["id2label"] == {"0": "p", "1": "q", "2": "r"}
+
+    model = write_checkpoint("writer", "gpt2").absolute()
+    write(model / "tokenizer_config.json", '{"eos_token": "<pad>"}')
+    text = spec_text(model, [["the cat"]], ", head=true").replace("split: none", "eos: true")
+    text += "loss: sum(y)\noutputs: {x: y}\n"
+    assert exported(text, "config.json")["eos_token_id"] == [2, 1]
+    assert exported(text, "tokenizer_config.json")["add_prefix_space"]
+
+
+def test_a_spec_finds_and_resumes_its_run_without_the_models_files(runner):
+    write_checkpoint("model", "vit")
+    rows = [{"x": str(write_picture(f"{name}.png", seed=name)), "y": name} for name in ("yes", "no")]
+    write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    text = CLASSIFIER.replace("pieces, field: [a, b], tokenizer: ./model, split: none", "image, processor: ./model")
+    runner("train", spec := write("s.yaml", text), "--out", "whole", *REFERENCE)
+    runner("train", spec, *sets("train.epochs=1"), *REFERENCE)
+    shutil.rmtree("model")
+    other = sets("inputs.x.processor=./other")
+    assert "has changed" in runner("train", spec, "--resume", *other, *REFERENCE, status=2).err
+    runner("train", spec, "--resume", *REFERENCE)
+    assert predictions(runner, spec) == predictions(runner, "whole")
+    runner("compare", spec)
+    assert "no folder" in runner("train", spec, *REFERENCE, status=2).err
 
 
 @pytest.mark.parametrize("case", ["gpt2", "bert-example"])

@@ -49,12 +49,16 @@ class PretrainedModel:
         return not (isinstance(self.family, VisionFamily) and self.family.gives_feature_maps)
 
     @property
-    def has_end(self) -> bool:
+    def end(self) -> int | None:
+        """The id of the piece that ends a text, if it names one."""
         try:
-            end_id(self.source, load_tokenizer(self.source))
+            return end_id(self.source, load_tokenizer(self.source))
         except EngineError:
-            return False
-        return True
+            return None
+
+    @property
+    def max_length(self) -> int:
+        return min(self.family.max_length or _MAX_LENGTH, _MAX_LENGTH)
 
     def template(self, fields: list[str]) -> str:
         """A prompt in the model's own form of a chat, if that is ChatML. Its Jinja template is code, and is not run."""
@@ -72,32 +76,39 @@ class PretrainedModel:
         return "layers[-1][:, -1]" if isinstance(self.family, Decoder) else "mean(layers[-1], axis=1)"
 
 
-def _pieces(model: PretrainedModel, fields: list[str], *options: str) -> list[str]:
+def _pieces(name: str, fields: list[str], max_length: int, *options: str) -> list[str]:
     field = listed(map(scalar, fields)) if fields[1:] else scalar(fields[0])
-    length = min(model.family.max_length or _MAX_LENGTH, _MAX_LENGTH)
     settings = ["type: pieces", f"tokenizer: {_MODEL}", f"field: {field}", "split: none", *options]
     return [
-        "  x:",
+        f"  {name}:",
         *(f"    {line}" for line in settings),
-        f"    max_length: {length}  # longer texts are cut, with a warning",
+        f"    max_length: {max_length}  # longer texts are cut, with a warning",
     ]
 
 
 def _writing(task: Task, model: PretrainedModel) -> list[list[str]]:
-    options, fields, wanted = ["eos: true"] * model.has_end, list(task.sources[:1]), "x[:, 1:]"
+    first, end = task.sources[0], model.end
+    eos, until = ([], "") if end is None else (["eos: true"], f", until={end}")
     if task.kind == "answer":
-        options.append(f"template: {quoted(model.template(list(task.sources)))}")
-        fields, wanted = [*fields, task.target], "where(x.segments == 1, x, -1)[:, 1:]  # only the answer counts"
+        template, steps = f"template: {quoted(model.template(list(task.sources)))}", model.max_length // 4
+        inputs = _pieces("x", [first, task.target], model.max_length, *eos, template)
+        inputs += _pieces("prompt", [first], model.max_length - steps, template)
+        wanted = "where(x.segments == 1, x, -1)[:, 1:]  # only the answer counts"
+        output = f"decode(scores, previous, start=prompt, steps={steps}{until})  # the answer that `predict` writes"
+    else:
+        inputs = _pieces("x", [first], model.max_length, *eos)
+        wanted, output = "x[:, 1:]", "scores  # for `runner generate`"
     return [
-        ["inputs:", *_pieces(model, fields, *options)],
+        ["inputs:", *inputs],
         [
             "graph:",
-            f"  scores: pretrained(x, model={_MODEL}, head=true, lora=rank, ids=x[:, :-1])",
+            "  previous: x[:, :-1]",
+            f"  scores: pretrained(x, model={_MODEL}, head=true, lora=rank, ids=previous)",
             f"  next: {wanted}",
         ],
         ["loss: cross_entropy(scores, next)"],
         ["metrics:", "  perplexity: perplexity(scores, next)"],
-        ["outputs:", "  x: scores  # for `runner generate`"],
+        ["outputs:", f"  x: {output}"],
     ]
 
 
@@ -111,7 +122,7 @@ def _predicting(task: Task, model: PretrainedModel) -> list[list[str]]:
             'pool_pieces(layers[-1], x, mode="mean")',
         )
     else:
-        x, vectors = _pieces(model, list(task.sources)), model.summary()
+        x, vectors = _pieces("x", list(task.sources), model.max_length), model.summary()
     if task.kind == "number":
         head, loss, metrics = "linear(h, size=1)[:, 0]", "mse", ["rmse", "r2"]
     else:
@@ -151,7 +162,7 @@ def _training(task: Task, model: PretrainedModel) -> list[str]:
 def tuning_spec(task: Task, model: PretrainedModel) -> str:
     sources, is_writing = " and ".join(map(shortened, task.sources)), task.kind in ("answer", "text")
     aim = (
-        f"write texts like those of {sources}"
+        f"write texts like those in the field {sources}"
         if task.kind == "text"
         else f"predict {shortened(task.target)} from {sources}"
     )

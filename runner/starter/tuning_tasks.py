@@ -23,6 +23,8 @@ _ANSWERS = ("answer", "response", "output", "completion", "reply", "summary", "t
 _PROMPTS = ("system", "instruction", "context", "question", "prompt", "query", "input")  # in the order that is usual
 _LABELS = ("label", "labels", "target", "class", "category", "score")
 _WORDS = ("tokens", "words", "form", "token", "word")
+_TURNS = (("role", "content"), ("from", "value"))  # the keys of a chat's message: who speaks, and what they say
+_ANSWERERS = ("assistant", "gpt")
 _SAMPLED_LINES = 1000
 
 
@@ -117,6 +119,25 @@ def _tagging(cells: Mapping[str, list[Any]], target: str | None) -> tuple[str, s
     return (words, tags[-1]) if tags else None
 
 
+def _chat(data: Path, facts: TableFacts, cells: Mapping[str, list[Any]]) -> tuple[list[str], str] | None:
+    """If a field lists the messages of a chat: the paths of those before the first answer, and that of the answer."""
+    fields = ((path.removesuffix(f".0.{role}"), role, text) for path in cells for role, text in _TURNS)
+    name, role, text = next((one for one in fields if f"{one[0]}.0.{one[2]}" in cells), ("", "", ""))
+    if name not in (one.name for one in facts.columns):
+        return None
+    reader, places = opened(data, facts.settings, []), set()
+    for original in (one for records in reader.chunks() for one in records.originals):
+        turns = messages if isinstance(messages := reader.mapping(original).get(name), list) else []
+        speakers = [turn.get(role) if isinstance(turn, Mapping) else None for turn in turns]
+        places.add(next((at for at, speaker in enumerate(speakers) if speaker in _ANSWERERS), 0))
+    if len(places) > 1 or not (place := places.pop()):
+        raise RunnerError(
+            f"each chat in `{name}` of {data} needs as many messages before the assistant's first, and at least one; "
+            "or else give the file a field for the prompt and one for the answer"
+        )
+    return [f"{name}.{at}.{text}" for at in range(place)], f"{name}.{place}.{text}"
+
+
 def _label(facts: TableFacts, target: str | None) -> Column:
     """The column that is named; or else one with a usual name, or the only one that holds classes."""
     if not target and "columns" not in facts.settings:
@@ -166,6 +187,9 @@ def of_table(
         return Task(
             "tags", settings, [words], tags, has_spans=_are_spans([x for own in cells[tags] for x in own]), **common
         )
+    if writes and not target and (chat := _chat(data, facts, cells)):
+        common["assumptions"] = [*facts.assumptions, "Of each chat, only the assistant's first answer is learned."]
+        return Task("answer", settings, *chat, **common)
     if writes and (answering := _answering(facts, cells, target)):
         return Task("answer" if answering[1] else "text", settings, *answering, **common)
     warn(facts.warnings)

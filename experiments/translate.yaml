@@ -5,7 +5,7 @@ vars:
   corpus: https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/tok
   d: 128
   depth: 4
-  drop: 0.2
+  drop: 0.25
 
 data:
   format: lines
@@ -73,11 +73,12 @@ outputs:
   de: best
 
 train:
-  epochs: 30
-  batch: {tokens: 2000}
+  epochs: 60
+  batch: {tokens: 4000}
   optimizer: adam(beta2=0.98)
-  lr: 3e-3
-  schedule: cosine(warmup=800)               # ending near 0 does the work of averaging checkpoints
+  lr: 5e-3
+  schedule: cosine(warmup=1000)              # ending near 0 does the work of averaging checkpoints
+  weight_decay: 0.05
   clip: 1
   evaluate_every: 1000
   select: bleu

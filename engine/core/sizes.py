@@ -386,6 +386,15 @@ def largest(size: Size) -> Size:
     return _range(size)[1] if is_ragged(size) else size
 
 
+def falls(size: Size) -> bool:
+    """Whether a longer example can have less of it, as of `10 - time` or `time % 2`. It is tried at some lengths."""
+    if largest(size) == padded(size):
+        return False
+    lengths = [*range(1, 9), *(2**power for power in range(4, 21))]
+    found = [estimate(substitute(size, dict.fromkeys(ragged_atoms(size), length))) for length in lengths]
+    return found != sorted(found)
+
+
 def padded_shape(shape: Sequence[Size]) -> Shape:
     return tuple(map(padded, shape))
 

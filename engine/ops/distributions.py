@@ -9,7 +9,7 @@ from engine.core.registry import functions
 from engine.core.scope import default_float
 from engine.core.sizes import Poly, Shape, Size, describe
 from engine.core.tensor import FLOAT64, INT32, INT64, Operand, ShapeLike, Tensor
-from engine.ops import elementwise, index, reduce, views
+from engine.ops import elementwise, index, ragged, reduce, views
 from engine.ops.elementwise import where
 from engine.ops.leaves import as_tensor
 from engine.ops.pointwise import as_float, cast
@@ -35,7 +35,7 @@ def _shape_of(name: str, settings: Sequence[Operand], size: ShapeLike | None) ->
             f"{name} takes its shape by name, as in {name}(size=[…]); its first arguments are bounds or moments"
         )
     shapes = [as_tensor(one).shape for one in settings]
-    wanted = () if size is None else views.as_shape(size)
+    wanted = () if size is None else ragged.with_room(views.as_shape(size))
     joint = views.broadcast_shapes([*shapes, wanted], name)
     if size is not None and (len(joint) > len(wanted) or any(a == 1 != b for a, b in zip(wanted, joint, strict=True))):
         raise ShapeError(f"{name} cannot draw {describe(wanted)} from arguments of shape {describe(joint)}")

@@ -90,6 +90,19 @@ def renamed(shape: Sequence[Size], axis: int, extent: Size) -> Size:
     return own_size(f"{sizes.ragged_atoms(size)[0]}'", extent, lengths(shape, axis), size, least=0)
 
 
+def with_room(shape: Shape) -> Shape:
+    """A shape that is asked for. An axis that is longest in short examples becomes an atom with room for them."""
+    return tuple(
+        renamed(shape, axis, sizes.largest(size)) if sizes.falls(size) else size for axis, size in enumerate(shape)
+    )
+
+
+def formula_of(size: Size) -> Size:
+    """What `renamed` made a size from."""
+    atom = sizes.as_atom(size)
+    return atom.identity if isinstance(atom, Ragged) and isinstance(atom.identity, sizes.Poly) else size
+
+
 def as_batch(size: Size) -> Size:
     """A fixed number of examples, as a size of its own.
 

@@ -133,6 +133,9 @@ def _join(parts: Sequence[Tensor], axis: int) -> Tensor:
     total: Size = sum(along)
     if not any(sizes.is_ragged(part.shape[axis]) for part in parts[:-1]):
         return views.concatenated(parts, axis, total)
+    laid_out = views.concatenated(parts, axis, sizes.padded(total))
+    if sizes.is_fixed(filled_up := sum(map(ragged.formula_of, along))):  # as by `time` and `10 - time`
+        total = filled_up
     # Lay the padded parts end to end, then close the gaps: an element moves past the padding of each part before it.
     shape = views.replaced(parts[0].shape, axis, total)
     position = source = ragged.coordinates(shape, axis)
@@ -141,7 +144,11 @@ def _join(parts: Sequence[Tensor], axis: int) -> Tensor:
         length = ragged.lengths(part.shape, axis)
         end = end + length
         source = source + where(position >= end, sizes.padded(part.shape[axis]) - length, 0)
-    return index.gather_or_zero(views.concatenated(parts, axis, sizes.padded(total)), source, axis, total)
+    joined = index.gather_or_zero(laid_out, source, axis, total)
+    if not sizes.is_fixed(total):
+        return joined
+    fits = end + ragged.lengths(parts[-1].shape, axis) == total
+    return index.required(joined, fits, f"an example is longer than the {total} elements that concat fills it up to")
 
 
 def _differing_lengths(parts: Sequence[Tensor], axis: int) -> int | None:

@@ -249,7 +249,9 @@ def broadcast_shapes(shapes: Sequence[Shape], what: str) -> Shape:
 @functions
 def broadcast_to(x: Operand, shape: ShapeLike) -> Tensor:
     """Repeat `x` along new leading axes and axes of size 1."""
-    x, shape = as_tensor(x), as_shape(shape)
+    from engine.ops.ragged import with_room
+
+    x, shape = as_tensor(x), with_room(as_shape(shape))
     joint = broadcast_shapes([x.shape, shape], "broadcast_to")
     if len(joint) > len(shape) or any(size == 1 != found for size, found in zip(shape, joint, strict=True)):
         raise ShapeError(f"broadcast_to cannot shrink {sizes.describe(x.shape)} to {sizes.describe(shape)}")

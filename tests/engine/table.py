@@ -48,6 +48,9 @@ CREATION = [
     *["positions(words)", "positions(window)", "positions(cube, 2)", "table[positions(seq)] + seq"],
     Row("seq.mask", "ones(seq.shape[:2], bool)"),
     Row("value * seq.shape[1]"),
+    Row("sum(full([line.shape[0], 9 - line.shape[1]], 1.5), -1) * value"),
+    Row("concat([line, full([line.shape[0], 9 - line.shape[1]], scalar)], -1)"),
+    Row("concat([ones([line.shape[0], 9 - line.shape[1]]), line], -1)"),
 ]
 
 REDUCTIONS = [

@@ -109,7 +109,9 @@ def pytest_collection_finish():
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`pytest -m gpu` needs no extra but a cuda one, so it must not import the tests of the others."""
-    is_cuda = collection_path.is_relative_to(Path(__file__).with_name("cuda"))
-    if config.option.markexpr == "gpu" and collection_path.is_file() and not is_cuda:
+    """`pytest -m gpu` needs few extras, so it must not import the tests of the others, nor their conftest.py."""
+    own = Path(__file__).with_name("cuda")
+    if config.option.markexpr == "gpu" and not (
+        collection_path.is_relative_to(own) or own.is_relative_to(collection_path)
+    ):
         return True

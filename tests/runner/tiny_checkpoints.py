@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+import pytest
 from safetensors.numpy import save_file
 
 import specs
@@ -143,7 +143,9 @@ def stand_in_for_the_hub(monkeypatch, folder):
 
 def write_picture(path, height=41, width=58, seed="picture"):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray((irregular(seed, (height, width, 3)) * 127 + 128).astype(np.uint8)).save(path)
+    pytest.importorskip("PIL.Image").fromarray((irregular(seed, (height, width, 3)) * 127 + 128).astype(np.uint8)).save(
+        path
+    )
     return Path(path).absolute()
 
 

@@ -129,7 +129,7 @@ def _run_calls(calls: Sequence[BoundCall]) -> None:
             place = f" for {origin.function} in {origin.entry}" if origin else ""
             error.add_note(
                 f"The GPU reported this at a {type(operation).__name__}{place}. "
-                "The cause may be an earlier launch, unless CUDA_LAUNCH_BLOCKING=1 is set."
+                "The cause may be an earlier launch, unless CUDA_LAUNCH_BLOCKING=1 and GRADSPEC_CUDA_GRAPHS=0."
             )
         raise
 

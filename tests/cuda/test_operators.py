@@ -9,7 +9,7 @@ from tests.engine.checks import compiled, faults
 from tests.engine.table import GROUPS
 
 # These hold the primitives. The other groups are compositions, and without a GPU are only compiled.
-RUN = ["elementwise", "reductions", "shapes", "indexing", "products", "scans", "convolution", "segments"]
+RUN = ["elementwise", "reductions", "shapes", "indexing", "products", "scans", "convolution", "segments", "trees"]
 
 
 def cases_of(group, dtype):

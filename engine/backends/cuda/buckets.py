@@ -5,7 +5,7 @@ are a corner of its array. The rest may hold anything, and is masked wherever it
 outputs keep their exact layout, at the start of their buffers.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import reduce
 
@@ -46,16 +46,19 @@ class Buckets:
     def __init__(self, computation: Computation) -> None:
         nodes = graph.every_node(computation.roots())
         shapes = [*map(sizes_of, nodes), *(update.variable.shape for update in computation.updates)]
-        self.symbols = symbols_in(size for shape in shapes for size in shape)
+        self._symbols = symbols_in(size for shape in shapes for size in shape)
         # Where examples all have one shape, `batch` takes few values, and is not worth its masks.
-        self.rounded = set() if self.symbols == symbols_in([sizes.BATCH]) else roundable_symbols(nodes)
+        self.rounded = set() if self._symbols == symbols_in([sizes.BATCH]) else roundable_symbols(nodes)
         self.computation = _Padder(self.rounded).rewritten(computation) if self.rounded else computation
 
     def bindings(self, exact: Bindings) -> Bindings:
-        """The sizes to plan for."""
-        return {symbol: bucket(size) if symbol in self.rounded else size for symbol, size in exact.items()}
+        """The sizes to plan for. One that only an unused input has must not tell plans apart."""
+        if not self.rounded:
+            return exact
+        used = {symbol: size for symbol, size in exact.items() if symbol in self._symbols}
+        return used | {symbol: bucket(exact[symbol]) for symbol in self.rounded}
 
-    def feeds(self, exact: Mapping[Symbol, int]) -> dict[str, Array]:
+    def feeds(self, exact: Bindings) -> dict[str, Array]:
         return {_key(symbol): np.array(exact[symbol], INT32) for symbol in self.rounded}
 
 

@@ -96,11 +96,10 @@ class CudaProgram:
             if any(self._variables[cache].size != cache.nbytes for cache in self._caches):
                 self._place_variables()
             try:
-                exact = {symbol: size for symbol, size in bindings.items() if symbol in self._buckets.symbols}
-                feeds = {**feeds, **self._buckets.feeds(exact)}
-                layout = self._layout(self._buckets.bindings(exact), feeds)
+                feeds = {**feeds, **self._buckets.feeds(bindings)}
+                layout = self._layout(self._buckets.bindings(bindings), feeds)
                 if layout.temporaries[-1] > MAX_ROUNDED:
-                    layout = self._layout(exact, feeds)
+                    layout = self._layout(bindings, feeds)
                 plan = self._plan(layout)
             except KeyError as missing:
                 if not isinstance(missing.args[0], sizes.Symbol):
@@ -121,7 +120,7 @@ class CudaProgram:
         if not self._outputs:  # nothing would be read that could report a bad index
             results.wait()
         found = [
-            DeviceArray(results, offset, tuple(sizes.concrete(size, exact) for size in one.shape), one.dtype)
+            DeviceArray(results, offset, tuple(sizes.concrete(size, bindings) for size in one.shape), one.dtype)
             for offset, one in zip(layout.outputs, self._outputs, strict=False)
         ]
         return [found[at] for at in self._positions]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from engine.backends import backend
-from engine.backends.cuda import gemm
+from engine.backends.cuda import buckets, gemm
 from engine.backends.cuda.lowering import TARGET, Lowered
 from engine.compiler.lowering.ir import Loop
 from engine.core import sizes
@@ -83,7 +83,8 @@ def test_matmuls_of_every_layout(gpu, dtype, monkeypatch):
             assert_near(found, wanted, 100 * np.finfo(dtype).eps, f"{formula} with {size}")
 
 
-def test_transposes_and_attention_heads_are_not_copied(machine):
+def test_transposes_and_attention_heads_are_not_copied(machine, monkeypatch):
+    monkeypatch.setattr(buckets, "roundable_symbols", lambda nodes: set())  # or the inputs would be padded first
     q, w = placeholder("q", [M, N, 2, 4]), placeholder("w", [5, 8])
     values = {"scores": einsum("bqhd,bkhd->bhqk", q, q), "linear": F.reshape(q, [M, N, 8]) @ w.T}
     compared, before = Compared(values), machine.counts.copy()

@@ -66,8 +66,11 @@ def test_a_template_the_end_piece_and_text_that_comes_back(tmp_path):
     options = 'field: [q, more.0.a], split: none, eos: true, template: "{q}:{more.0.c}</s>"'
     dataset, feeds = loaded(folder, rows, options, 'sum(x == "</s>") + sum(x.segments)')
     peer, encoder = Tokenizer.from_file(str(folder / "tokenizer.json")), dataset.encoders.inputs["x"]
-    assert rows_of(feeds) == [[*peer.encode("the {c}:cat</s>", " sat\n").ids, 2]]
-    assert encoder.prompt_ids("the") == [*peer.encode("the:</s>").ids, 0]
+    answer = peer.encode(
+        " sat\n", add_special_tokens=False
+    ).ids  # it continues the template, with no second start marker
+    assert rows_of(feeds) == [[*peer.encode("the {c}:cat</s>").ids, *answer, 2]]
+    assert encoder.prompt_ids("the") == peer.encode("the:</s>").ids
     assert encoder.decode(feeds["x"], Unpad({})) == {"more.0.a": ["the {c}:cat sat\n"]}
     (folder / "tokenizer_config.json").write_text('{"eos_token": {"content": "<pad>"}}')
     assert rows_of(loaded(folder, rows, options + ", max_length: 5")[1])[0][-1] == 1

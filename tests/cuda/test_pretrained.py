@@ -3,13 +3,13 @@
 import pytest
 
 from engine.backends import backend
-from tests.cuda.support import assert_near, cases
+from tests.cuda.support import assert_near
 from tests.engine.test_every_family import ONE_OF_EACH
 from tests.runner.tiny_checkpoints import CONFIGS, TEXTS, reads_pictures, run, write_checkpoint, write_picture
 
 
 @pytest.mark.slow
-@cases("case", ["llama-3"], ONE_OF_EACH.split())
+@pytest.mark.parametrize("case", ONE_OF_EACH.split())
 def test_a_family_gives_the_references_scores(gpu, case, tmp_path):
     model = write_checkpoint(tmp_path / "model", case)
     examples = [write_picture(tmp_path / "picture.png")] if reads_pictures(CONFIGS[case]) else [TEXTS, TEXTS[::-1]]

@@ -110,6 +110,19 @@ class Scan(graph.Nested):
     def gradient(self, node: Tensor, upstream: Mapping[int, Tensor], wanted: Sequence[bool]) -> Gradients:
         return _Backward(self, node).gradients(upstream, wanted)
 
+    def step_gradients(
+        self, seeds: Sequence[tuple[Tensor, Tensor]], captured: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> tuple[list[Tensor], dict[int, list[Tensor]]]:
+        """What stands for each operand in the body; and by position, the gradient's terms for those that are wanted.
+
+        A state that is a float always has them, since the step before needs them.
+        """
+        sources = [*self.slices, *self.states, *captured]
+        carried = {at for at, state in enumerate(self.states, len(self.slices)) if state.is_float}
+        needed = [at for at, want in enumerate(wanted) if want or at in carried]
+        terms = backpropagate(seeds, [sources[at] for at in needed], self.varies)
+        return sources, dict(zip(needed, terms, strict=True))
+
 
 class _Backward:
     """Builds the scan that runs the other way, carrying the gradients of the states."""
@@ -138,11 +151,8 @@ class _Backward:
                 is_stacked = at < len(forward.next) + len(forward.stacked)
                 seeds.append((value, self._slice_of(upstream[at], value) if is_stacked else upstream[at]))
 
-        # Sources line up with the node's operands.
-        sources = [*forward.slices, *forward.states, *self.captured]
+        sources, parts = forward.step_gradients(seeds, self.captured, wanted)
         first_state, first_captured = len(forward.slices), len(forward.slices) + len(forward.states)
-        needed = [at for at, want in enumerate(wanted) if want or at - first_state in carried]
-        parts = dict(zip(needed, backpropagate(seeds, [sources[at] for at in needed], forward.varies), strict=True))
 
         following = [total(parts[first_state + at], forward.states[at]) for at in carried]
         stacked: list[Tensor] = []

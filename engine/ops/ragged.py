@@ -1,6 +1,6 @@
 """Lengths and masks of ragged axes, as tensors."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import reduce
 
 from engine.core import sizes
@@ -25,11 +25,18 @@ def coordinates(shape: Sequence[Size], axis: int) -> Tensor:
     return align(iota(shape[axis]), [axis], len(shape))
 
 
-def size_value(size: Size, within: Sequence[Size] | None = None) -> Tensor:
-    """A size as an int32 tensor: per example if it is ragged, and then broadcastable to the shape `within`."""
+def size_value(
+    size: Size, within: Sequence[Size] | None = None, given: Mapping[Symbol, Tensor] | None = None
+) -> Tensor:
+    """A size as an int32 tensor: per example if it is ragged, and then broadcastable to the shape `within`.
+
+    A symbol has the value that it is bound to, unless it is `given` another.
+    """
 
     def leaf(atom: Symbol | Ragged) -> Tensor:
         if isinstance(atom, Symbol):
+            if given and atom in given:
+                return given[atom]
             value = Tensor(SizeValue(sizes.of(atom)), (), INT32, ())
             value.loops = frozenset(atom.loops)
             return value

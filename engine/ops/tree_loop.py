@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from engine.autodiff import backpropagate, total
+from engine.autodiff import total
 from engine.core import graph, sizes
 from engine.core.sizes import Shape, Size
 from engine.core.tensor import INT32, Gradients, Tensor
@@ -169,11 +169,8 @@ class _Backward:
                 is_table = at < len(forward.next) + len(forward.stacked)
                 seeds.append((value, self._slice_of(upstream[at], value) if is_table else upstream[at]))
 
-        # Sources line up with the node's operands.
-        sources = [*forward.slices, *forward.states, *self.captured]
+        sources, parts = forward.step_gradients(seeds, self.captured, wanted)
         first_state, first_captured = len(forward.slices), len(forward.slices) + len(forward.states)
-        needed = [at for at, want in enumerate(wanted) if want or at - first_state in carried]
-        parts = dict(zip(needed, backpropagate(seeds, [sources[at] for at in needed], forward.varies), strict=True))
 
         following = []
         for at in carried:  # a state is only ever gathered from, so each term scatters the gradient of its neighbours

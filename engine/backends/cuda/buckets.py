@@ -17,16 +17,14 @@ from engine.backends.cuda.roundable import roundable_symbols, sizes_of, symbols_
 from engine.compiler.passes.simplify import simplify
 from engine.core import graph, sizes
 from engine.core.computation import Computation
-from engine.core.sizes import Ragged, Size, Symbol
+from engine.core.sizes import Size, Symbol
 from engine.core.tensor import INT32, Array, Mixing, Tensor
 from engine.ops import index, ragged, views
-from engine.ops.elementwise import floor_divide, logical_and, maximum, minimum, where
+from engine.ops.elementwise import logical_and, maximum, where
 from engine.ops.host import Host
 from engine.ops.leaves import Input, SizeValue, as_tensor, constant, iota, placeholder
 from engine.ops.loop import Scan
 from engine.ops.windows import Overlap
-
-_FUNCTIONS = {"//": floor_divide, "max": maximum, "min": minimum}
 
 
 def bucket(size: int) -> int:
@@ -81,11 +79,7 @@ class _Padder(graph.Rewriter):
         return not self._inputs.keys().isdisjoint(sizes.leaves(size))
 
     def _exact(self, size: Size) -> Tensor:
-        def leaf(atom: Symbol | Ragged) -> Tensor:
-            assert isinstance(atom, Symbol)
-            return self._inputs[atom] if atom in self._inputs else ragged.size_value(sizes.of(atom))
-
-        return as_tensor(sizes.fold(size, leaf, _FUNCTIONS))
+        return ragged.size_value(size, given=self._inputs)
 
     def _masked(self, x: Tensor, mixing: Mixing | None, others: Sequence[Tensor] = ()) -> Tensor:
         if mixing is None:

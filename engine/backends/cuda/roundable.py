@@ -74,7 +74,7 @@ def _needed_exactly(node: Tensor, rounded: Set[Symbol]) -> Iterable[Size]:
         case views.Reshape():
             # An axis may be regrouped only with the fixed ones after it, which leaves its span in memory as it was.
             before, after = (_spans(x.shape, rounded) for x in (node.operands[0], node))
-            return [size for span, size in before.items() ^ after.items() if span not in before.keys() & after.keys()]
+            return [size for span, size in (before | after).items() if (span in before) != (span in after)]
         case views.Slice(axis, start):
             size, whole = node.shape[axis], node.operands[0].shape[axis]
             always_fits = isinstance(size, int) or sizes.lower_bound(whole - start - size) >= 0
